@@ -1,0 +1,163 @@
+"""What `--data` can name: files, datasets, Python iterables and the built-in mix."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from ..errors import BitpressError, OptionError
+from ..options import Options, StrPath, public_name
+from ..progress import Progress
+from . import files
+from .files import Record
+
+_BUILTIN = Path(__file__).parent / "builtin"
+_DATASET = re.compile(r"(?P<name>.+?)(?::(?P<config>[^:@/\\]*)(?::(?P<split>[^:@/\\]*))?)?(?:@(?P<revision>[^@]+))?")
+# For each short name: the arguments of `load_dataset`, and whether its rows are the lines of one running text.
+SHORT_NAMES: dict[str, tuple[dict[str, Any], bool]] = {
+    "wikitext2": ({"path": "Salesforce/wikitext", "name": "wikitext-2-raw-v1", "split": "train"}, True),
+    "c4": (
+        {"path": "allenai/c4", "data_files": {"train": "en/c4-train.00000-of-01024.json.gz"}, "split": "train"},
+        False,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class DataSource:
+    kind: Literal["named", "built-in", "python"]
+    name: str
+    """Safe to publish."""
+    label: str
+    """As the user gave it, for messages."""
+    records: Callable[[], Iterator[Record]]
+    """Rows; or, for a running text, its pieces in order."""
+    running: bool = False
+    path: Path | None = None
+
+    def digest(self) -> str | None:
+        if self.path is None or not self.path.is_file():
+            return None
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def find_sources(options: Options, progress: Progress) -> list[DataSource]:
+    """Checks that files exist, but reads nothing yet. Empty for a method that needs no data."""
+    data = options.data
+    if options.method == "rtn":
+        if data is not None:
+            progress.warn("--method rtn does not calibrate, so --data is not read.")
+        return []
+    if data is None:
+        name = "built-in mix (model-written)"
+        return [DataSource("built-in", name, name, _builtin_records)]
+    if isinstance(data, str | os.PathLike):
+        return [_named(data, options)]
+    if isinstance(data, list | tuple) and data and all(map(_looks_like_a_source, data)):
+        return [_named(item, options) for item in data]
+    if isinstance(data, Mapping):
+        data = [data]  # one batch, as a tokenizer returns it
+    if not isinstance(data, Iterable):
+        raise OptionError(
+            f"data is of type {type(data).__name__}; give a path, a list of paths, or an iterable of rows."
+        )
+    return [DataSource("python", "rows passed in Python", "data", partial(_python_records, data))]
+
+
+def _looks_like_a_source(item: object) -> bool:
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    one_word = re.fullmatch(r"\S*(/\S+|\.\w+)", item) is not None
+    return item in SHORT_NAMES or one_word or os.path.exists(item)  # noqa: PTH110 (text can be too long for a path)
+
+
+def _named(item: StrPath, options: Options) -> DataSource:
+    label, path = os.fspath(item), Path(item).expanduser()
+    if path.exists() and not path.is_dir():
+        reader = files.reader_for(path, options.data_lines)
+        records = partial(reader, path, options.data_field)
+        return DataSource("named", path.name, label, records, running=reader is files.text_pieces, path=path)
+    if label in SHORT_NAMES and not path.exists():
+        arguments, running = SHORT_NAMES[label]
+        return DataSource("named", label, label, partial(_dataset_records, label, arguments, running), running)
+
+    found = _DATASET.fullmatch(label)
+    name = label if path.is_dir() or not found else found["name"]
+    folder = Path(name).expanduser()
+    on_hub = (
+        re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not files.has_data_suffix(folder) and not folder.parent.is_dir()
+    )
+    if not (name and folder.is_dir()) and not on_hub:
+        raise OptionError(
+            f"--data {label}: no such file. Give a file, a dataset folder, owner/dataset, wikitext2 or c4."
+        )
+    parts = found.groupdict() if found and name != label else {}
+    arguments = {
+        "path": str(folder) if folder.is_dir() else name,
+        "name": parts.get("config") or None,
+        "split": parts.get("split") or "train",
+        "revision": parts.get("revision"),
+    }
+    records = partial(_dataset_records, label, arguments, False)
+    public = public_name(name) + label.removeprefix(name)
+    return DataSource("named", public, label, records, path=folder if folder.is_dir() else None)
+
+
+def _builtin_records() -> Iterator[Record]:
+    for path in sorted(_BUILTIN.glob("*.jsonl")):
+        yield from files.json_rows(path, None)
+
+
+def _dataset_records(label: str, arguments: dict[str, Any], running: bool) -> Iterator[Record]:
+    try:
+        import datasets
+    except ImportError:
+        raise BitpressError(f"--data {label} needs the datasets library: pip install datasets") from None
+    try:
+        # Streamed, so that no copy of the data is left in a cache.
+        for number, row in enumerate(datasets.load_dataset(**arguments, streaming=True), 1):
+            yield f"row {number}", row["text"] + "\n\n" if running else files.without_nulls(row)
+    except Exception as error:  # the library's errors have no common base
+        reason = " ".join(str(error).split())[:300]
+        raise BitpressError(
+            f"--data {label} is no file, and could not be read as a dataset (NAME:CONFIG:SPLIT@REVISION): {reason}"
+        ) from error
+
+
+def _python_records(items: Iterable[Any]) -> Iterator[Record]:
+    for number, item in enumerate(items, 1):
+        for row in _unbatched(item):
+            yield f"item {number}", row
+
+
+def _unbatched(item: Any) -> list[Any]:
+    """The rows of a DataLoader's batch; anything else is one row."""
+    if isinstance(item, Mapping):
+        row = {key: _plain(value) for key, value in item.items()}
+        for key, element in (("input_ids", list), ("text", str), ("prompt", str)):
+            if _holds(row.get(key), element):
+                columns = {name: value for name, value in row.items() if _holds(value, element)}
+                return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=False)]
+        return [row]
+    if isinstance(item, list | tuple) and item and getattr(item[0], "ndim", 0) == 2:
+        # A TensorDataset's batch: the ids, then perhaps their mask. Labels are told from a mask by their values.
+        masks = [part for part in item[1:2] if part.shape == item[0].shape and ((part == 0) | (part == 1)).all()]
+        return _unbatched(dict(zip(("input_ids", "attention_mask"), [item[0], *masks], strict=False)))
+    item = _plain(item)
+    return item if _holds(item, list) or _holds(item, str) else [item]
+
+
+def _holds(value: Any, element: type) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], element)
+
+
+def _plain(value: Any) -> Any:
+    """Tensors, arrays and tuples as lists."""
+    if isinstance(value, list | tuple):
+        return [part.tolist() if hasattr(part, "tolist") else part for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,143 @@
+"""Rows to token ids, as the model would get them in use."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import dropwhile
+from typing import Any
+
+from ..checkpoint.location import Location, locate, read_json
+from ..errors import BitpressError
+from ..options import Options
+from ..progress import Progress
+from .rows import BadRow, Chat, Row
+
+DEFAULT_LENGTH = 2048
+CHARACTERS_PER_TOKEN_AT_MOST = 64  # so that a huge row is not tokenized to the end only to be cut
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    cut: bool = False
+
+
+class Encoder:
+    def __init__(self, model: Location, vocabulary: int, context: int | None, options: Options, progress: Progress):
+        self._model, self._vocabulary, self._options = model, vocabulary, options
+        if context is not None and (options.seq_len or 0) > context:
+            progress.note(f"Rows are limited to {context:,} tokens by the model's context.")
+        self._longest_ids = min(filter(None, [options.seq_len, context]), default=None)
+        self.length = min(filter(None, [options.seq_len or DEFAULT_LENGTH, context]))
+        """The longest row made from text."""
+
+    def encode(self, row: Row) -> Tokens:
+        if isinstance(row, list):
+            return self._checked(row, self._longest_ids)
+        text = (row if isinstance(row, str) else self.render(row))[: self.length * CHARACTERS_PER_TOKEN_AT_MOST]
+        special = not self._options.no_special_tokens
+        ids = self._tokenize([text], special and isinstance(row, str))[0]
+        # Templates differ on whether they write BOS, and logged text may hold one already.
+        body = list(dropwhile(lambda token: token == self._tokenizer.bos_token_id, ids))
+        lead = ids[:1] if len(body) < len(ids) else self._lead
+        return self._checked(lead + body if special else body, self.length)
+
+    def windows(self, passages: Sequence[str]) -> Iterator[Tokens]:
+        """Consecutive rows of a running text. Only the last may be short."""
+        ids = [token for passage in self._tokenize(passages, False) for token in passage]
+        lead = [] if self._options.no_special_tokens or self.length == 1 else self._lead
+        for start in range(0, len(ids), self.length - len(lead)):
+            yield self._checked(lead + ids[start : start + self.length - len(lead)], None)
+
+    def render(self, chat: Chat) -> str:
+        messages = chat.messages
+        if self._options.generate:  # the model is to write the last answer itself
+            while len(messages) > 1 and messages[-1]["role"] == "assistant":
+                messages = messages[:-1]
+        if self._template is None:
+            return "\n\n".join(message["content"] for message in messages if message["content"])
+        try:
+            return self._apply(messages, chat.tools, self._wants_parts)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadRow(f"the chat template refuses it ({type(error).__name__}: {str(error)[:200]})") from error
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
+
+    def _apply(self, messages: list[dict[str, Any]], tools: list[Any] | None, parts: bool) -> str:
+        def attempt(absent: str | None) -> str:
+            texts = [absent if message["content"] is None else message["content"] for message in messages]
+            contents = [[{"type": "text", "text": text}] if parts and text is not None else text for text in texts]
+            return self._tokenizer.apply_chat_template(
+                [message | {"content": content} for message, content in zip(messages, contents, strict=True)],
+                tools=tools,
+                chat_template=self._template or None,
+                add_generation_prompt=bool(self._options.generate),
+                tokenize=False,
+            )
+
+        try:
+            return attempt(None)
+        except TypeError:  # many templates add the content of a tool call, which is null, to a string
+            return attempt("")
+
+    def _checked(self, ids: list[int], longest: int | None) -> Tokens:
+        kept = ids[:longest]
+        if not kept:
+            raise BadRow("it has no tokens")
+        if min(kept) < 0 or max(kept) >= self._vocabulary:
+            raise BadRow(
+                f"it has token ids outside the model's vocabulary of {self._vocabulary:,}; is the tokenizer right?"
+            )
+        return Tokens(kept, len(kept) < len(ids))
+
+    def _tokenize(self, texts: Sequence[str], special: bool) -> list[list[int]]:
+        whole = [text.encode(errors="replace").decode() for text in texts]  # JSON can hold half a surrogate pair
+        return self._tokenizer(whole, add_special_tokens=special, return_attention_mask=False, verbose=False).input_ids
+
+    @cached_property
+    def _lead(self) -> list[int]:
+        """BOS, if this tokenizer starts a text with it."""
+        first = self._tokenize(["a"], True)[0][:1]
+        return first if first == [self._tokenizer.bos_token_id] else []
+
+    @cached_property
+    def _template(self) -> str | None:
+        """Empty for the tokenizer's own. Image-text models may keep theirs in a file that only processors read."""
+        if self._tokenizer.chat_template:
+            return ""
+        path = self._location.folder / "chat_template.json"
+        return read_json(path).get("chat_template") if path.exists() else None
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Templates of image-text models may drop content that is a plain string, without complaint."""
+        try:
+            return "probe" not in self._apply([{"role": "user", "content": "probe"}], None, parts=False)
+        except Exception:
+            return True
+
+    @cached_property
+    def _location(self) -> Location:
+        return self._model if self._options.tokenizer is None else locate(self._options.tokenizer, None)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        """Loaded on first use, so that rows of ids need none."""
+        from transformers import AutoTokenizer
+
+        remedy = "Name another with --tokenizer, or give rows of input_ids."
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                self._location.folder, trust_remote_code=self._options.trust_remote_code
+            )
+        except BitpressError:
+            raise
+        except Exception as error:
+            reason = " ".join(str(error).split())[:200]
+            raise BitpressError(f"The tokenizer of {self._location.name} does not load ({reason}). {remedy}") from error
+        # With no tokenizer files, transformers makes an empty one of the model's usual class.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise BitpressError(f"{self._location.name} has no tokenizer files. {remedy}")
+        return tokenizer

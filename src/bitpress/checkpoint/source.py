@@ -1,0 +1,124 @@
+"""The source checkpoint as named floating-point tensors, read one at a time and never held."""
+
+import hashlib
+import zipfile
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import BitpressError, listing
+from . import SAFETENSORS_TYPES, Spec, encodings
+from .location import Location, read_json
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_TYPES = {name: dtype for dtype, name in SAFETENSORS_TYPES.items()}
+
+
+class Source:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.config = read_json(location.folder / "config.json")
+        quantization = encodings.accepted_quantization(self.config, location.folder)
+        self._paths, index = location.weight_files()
+        self._file_of: dict[str, Path] = {}
+        stored: dict[str, Spec] = {}
+        for path in self._paths:
+            for name, spec in _header(path).items():
+                if name not in stored or path == location.folder / index.get(name, ""):
+                    stored[name], self._file_of[name] = spec, path
+        if lost := sorted(index.keys() - stored.keys()):
+            raise BitpressError(f"{index[lost[0]]} lacks {listing(lost)}, which the index lists. Download it again.")
+
+        weights: Counter[torch.dtype] = Counter({torch.bfloat16: 0})
+        for name, spec in stored.items():
+            if spec.dtype in FLOATS and len(spec.shape) > 1 and name.endswith(("weight", "proj")):
+                weights[spec.dtype] += spec.count
+        self.dtype = weights.most_common(1)[0][0]
+        """The type of most weights, and the one that encoded weights are decoded to."""
+        self._encoded, consumed = encodings.find(stored, quantization)
+        self.specs = {name: spec for name, spec in stored.items() if name not in consumed}
+        self.specs |= {name: Spec(encoded.shape, self.dtype) for name, encoded in self._encoded.items()}
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The named tensors, decoded and checked, in memory of their own."""
+        parts = {name: self._encoded[name].parts if name in self._encoded else (name,) for name in names}
+        by_file: dict[Path, list[str]] = {}
+        for part in (part for needed in parts.values() for part in needed):
+            by_file.setdefault(self._file_of[part], []).append(part)
+        stored = {name: tensor for path, held in by_file.items() for name, tensor in _read(path, held).items()}
+
+        tensors = {}
+        for name, needed in parts.items():
+            values = [stored.pop(part) for part in needed]
+            tensors[name] = self._encoded[name].decode(*values).to(self.dtype) if name in self._encoded else values[0]
+            if not is_sound(tensors[name]):
+                file = self._file_of[needed[0]]
+                raise BitpressError(
+                    f"{name} in {file} holds NaN or infinity. The source is damaged; replace that file."
+                )
+        return tensors
+
+    def identity(self) -> str:
+        """Changes whenever the source does, and costs no reading."""
+        if self.location.commit:
+            return self.location.commit
+        paths = [*self._paths, self.location.folder / "config.json"]
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        return hashlib.sha256(repr(stamps).encode()).hexdigest()
+
+
+def is_sound(tensor: Tensor) -> bool:
+    """No NaN, and no infinity in a matrix. Old checkpoints keep a lone minus infinity for masking."""
+    if tensor.dtype not in FLOATS or not tensor.numel():
+        return True
+    extremes = torch.stack(tensor.aminmax())
+    return bool(extremes.isfinite().all() if tensor.dim() else ~extremes.isnan().any())
+
+
+def _header(path: Path) -> dict[str, Spec]:
+    if not path.is_file():
+        raise BitpressError(f"The shard {path} is missing. Download it again.")
+    if path.suffix != ".safetensors":
+        return {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in _unpickle(path).items()}
+    try:
+        with safe_open(path, "pt", backend="pread") as file:
+            entries = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {name: Spec(tuple(entry.get_shape()), _TYPES[entry.get_dtype()]) for name, entry in entries.items()}
+    except SafetensorError as error:
+        raise BitpressError(f"{path} is cut short or damaged ({error}). Download it again.") from None
+    except KeyError as error:
+        raise BitpressError(f"{path} holds {error} tensors. Start from a 16-bit or FP8 checkpoint.") from None
+
+
+def _read(path: Path, names: list[str]) -> dict[str, Tensor]:
+    """Copies rather than maps, because mapped pages stay resident once they are touched."""
+    if path.suffix != ".safetensors":
+        tensors = _unpickle(path)
+        return {name: tensors[name].detach().clone(memory_format=torch.contiguous_format) for name in names}
+    with safe_open(path, "pt", backend="pread") as file:
+        return {name: file.get_tensor(name) for name in names}
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        if zipfile.is_zipfile(path):
+            content = torch.load(path, "cpu", weights_only=True, mmap=True)
+        else:
+            content = _unpickle_whole(path, path.stat().st_mtime_ns)
+        return {name: value for name, value in content.items() if isinstance(value, Tensor)}
+    except Exception as error:  # unpickling can fail in any way
+        raise BitpressError(
+            f"{path} is damaged, or holds more than tensors and is unsafe to unpickle ({type(error).__name__}). "
+            "Download it again, or use a safetensors copy."
+        ) from error
+
+
+@lru_cache(maxsize=1)
+def _unpickle_whole(path: Path, _modified: int) -> dict[str, Tensor]:
+    """The format from before torch 1.6 cannot be read in parts, so the last shard is kept."""
+    return torch.load(path, "cpu", weights_only=True)

@@ -1,0 +1,123 @@
+"""The command line. Its flags are made from `Options`, and torch is imported only when a command runs."""
+
+import gc
+import inspect
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from .errors import BitpressError, OptionError, listing
+from .options import Options, flag
+from .result import Result
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # its tracebacks can show variables, and so calibration text
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace `**options` in a command's signature with one flag for each field of `Options`."""
+    flags = []
+    for option in fields(Options):
+        about = option.metadata
+        info = typer.Option(flag(option.name), help=about["help"], metavar=about["metavar"])
+        info.rich_help_panel, info.case_sensitive = about["panel"], False
+        annotation = Annotated[about["flag_type"] or option.type, info]  # type: ignore[valid-type]
+        default = None if option.default == () else option.default
+        flags.append(
+            inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        )
+    *own, _ = inspect.signature(command).parameters.values()
+    command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    return command
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"bitpress {version('bitpress')}")
+        raise typer.Exit
+
+
+@app.callback()
+def bitpress(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Quantize large language models, one layer at a time."""
+
+
+@app.command()
+@_with_option_flags
+def quantize(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    **options: Any,
+) -> None:
+    """Turn a Hugging Face model into a quantized checkpoint."""
+    try:
+        Options(**options)  # a mistake in the flags should not wait for the imports
+        result = _import_quantize(options["log_level"])(model, out, **options)
+    except BitpressError as error:
+        if options["log_level"] == "debug":
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, OptionError) else 1) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    print(json.dumps(result.to_dict()) if as_json else _summary(result))
+
+
+def _import_quantize(log_level: str) -> Callable[..., Result]:
+    if log_level != "debug":
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # The imports make a million objects that never die. Searching them for garbage costs a second.
+    gc.disable()
+    from .api import quantize
+
+    gc.freeze()
+    gc.enable()
+    return quantize
+
+
+def _summary(result: Result) -> str:
+    if result.reused:
+        return f"{result.out} already holds this output; nothing to do."
+    groups = "per channel" if result.group_size == -1 else f"groups of {result.group_size}"
+    lines = [
+        f"Wrote {result.out}: {result.size_bytes / 1e6:,.1f} MB in {result.seconds:.1f} s "
+        f"({result.scheme}, {groups}, {result.method}, {result.format}).",
+        f"Quantized {result.linears:,} linears, {result.quantized_share:.1%} of the weights, "
+        f"at {result.bits_per_weight:.2f} bits each.",
+        *(f"Left ({reason}): {listing(names, 4)}" for reason, names in result.left.items()),
+    ]
+    if data := result.data:
+        lines.append(
+            f"Calibrated on {data.tokens:,} tokens in {data.rows:,} rows "
+            f"({data.rows_cut:,} cut, {data.rows_skipped:,} skipped)."
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    try:
+        app(prog_name="bitpress")
+    except SystemExit as done:
+        # Everything is on disk by now, and taking torch apart object by object would cost most of a second.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(int(done.code or 0))
+    finally:
+        gc.unfreeze()

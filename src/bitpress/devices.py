@@ -1,0 +1,68 @@
+"""What a device is good at, and how much to give it at once.
+
+Sizes follow from total memory, never from what is free just now, so that a command gives the same bytes every time.
+"""
+
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+from .errors import OptionError
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def choose(name: str) -> torch.device:
+    if name == "auto":
+        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    try:
+        probe = torch.ones(1, device=name)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise OptionError(f"--device {name} cannot be used here ({reason}). Try --device auto or cpu.") from None
+    return probe.device
+
+
+@cache
+def fast_float(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it; elsewhere it is many times slower than float32."""
+    if device.type == "cpu":
+        native = torch.cpu._is_avx512_bf16_supported() and _uses_avx512()
+    else:
+        native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if native else torch.float32
+
+
+@cache
+def cpu_has_fast_int8() -> bool:
+    return torch.cpu._is_vnni_supported() and _uses_avx512()
+
+
+def working_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
+    """The type to hold weights in. It loses nothing of `stored`."""
+    return torch.float32 if device.type == "cpu" and stored != fast_float(device) else stored
+
+
+def batch_tokens(device: torch.device) -> int:
+    """Tokens to work on at once: few enough for a CPU's caches, enough to fill an accelerator."""
+    return 2048 if device.type == "cpu" else 8192
+
+
+def solver_bytes(device: torch.device) -> int:
+    """Room for the matrices that are solved together. A CPU gains little from a large batch."""
+    return 32 * 2**20 if device.type == "cpu" else total_memory(device) // 32
+
+
+@cache
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _uses_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()

@@ -1,0 +1,39 @@
+"""Failures that a user can mend. Each message names the cause and the remedy."""
+
+import re
+from collections.abc import Iterable
+
+
+class BitpressError(Exception):
+    """The run cannot go on. Neither the source nor an earlier output has been changed."""
+
+
+class OptionError(BitpressError, ValueError):
+    """An option has a value that cannot work."""
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    """Name many tensors in one line: `layers.0.up`, `layers.1.up` become `layers.{0-1}.up`."""
+    kinds: dict[tuple[str, ...], list[str]] = {}
+    for name in names:
+        kinds.setdefault(tuple(_INDEX.split(name)), []).append(name)
+    shown = [_merged(parts, alike) for parts, alike in list(kinds.items())[:most]]
+    return ", ".join(shown) + (f" and {len(kinds) - most} more" if len(kinds) > most else "")
+
+
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+
+def _merged(parts: tuple[str, ...], names: list[str]) -> str:
+    indices = zip(*map(_INDEX.findall, names), strict=True)
+    spans = [_spans(sorted(set(map(int, found)))) for found in indices]
+    return "".join(part + span for part, span in zip(parts, [*spans, ""], strict=True))
+
+
+def _spans(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return str(numbers[0])
+    present = set(numbers)
+    starts = [n for n in numbers if n - 1 not in present]
+    ends = [n for n in numbers if n + 1 not in present]
+    return "{" + ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True)) + "}"

@@ -1,0 +1,27 @@
+"""The hot loops. `reference` defines them in plain torch; `cpu` (Numba) and `cuda` (Triton) are held to it by tests."""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Kernels(Protocol):
+    def add_moments(self, gram: Tensor, total: Tensor, rows: Tensor) -> None: ...
+
+    def best_candidate(self, values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor: ...
+
+    def sweep(
+        self, weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, top: int
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def pack(self, codes: Tensor, bits: int) -> Tensor: ...
+
+
+@cache
+def kernels_for(device: torch.device) -> Kernels:
+    has_own = device.type == "cpu" or (device.type == "cuda" and find_spec("triton") is not None)
+    return import_module(f"{__name__}.{device.type if has_own else 'reference'}")

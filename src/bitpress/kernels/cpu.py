@@ -1,0 +1,197 @@
+"""The kernels of `reference` for CPUs. Numba compiles them on first use and keeps the result on disk.
+
+Each task copies a tile of output channels into a small array of fixed width, which stays in the L1 cache and lets
+the compiler unroll the inner loop into whole vectors. No sum depends on the number of threads.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba import prange
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..devices import cpu_has_fast_int8
+from . import reference
+
+Array = NDArray[Any]
+
+TILE = 64
+ROWS_PER_TASK = 128
+# Tokens with more than this many times the median squared norm would leave no int8 resolution for the others.
+HUGE = 16
+
+_MATH = {"reassoc", "contract", "nsz", "arcp"}  # fast, but a NaN stays a NaN
+_kernel = numba.njit(parallel=True, cache=True, nogil=True, error_model="numpy", fastmath=_MATH)
+_inline = numba.njit(inline="always")
+
+
+def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
+    """Multiplies in int8 with a step for each channel, which is several times faster and as good for the solver."""
+    if not cpu_has_fast_int8() or len(rows) < ROWS_PER_TASK or len(gram) < 16:
+        reference.add_moments(gram, total, rows)
+        return
+    halves = _array(rows.bfloat16().view(torch.uint16))
+    norms = _squared_norms(halves)
+    ordinary = np.isfinite(norms) & (norms <= HUGE * np.median(norms))
+    peaks, sums = _column_peaks_and_sums(halves, ordinary)
+    total += torch.from_numpy(sums.sum(0))
+    step = np.maximum(peaks.max(0), np.float32(1e-30)) / np.float32(127)
+    small = torch.empty(rows.shape, dtype=torch.int8)
+    _to_int8(small.numpy(), halves, ordinary, 1 / step)
+    for down, across in reference.strips(len(gram)):
+        products = torch._int_mm(small[:, down].T, small[:, across])
+        _add_scaled(gram.numpy(), products.numpy(), step, down.start)
+    if not ordinary.all():
+        reference.add_moments(gram, total, rows[torch.from_numpy(~ordinary)])
+
+
+def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
+    return torch.from_numpy(_best_candidate(*map(_array, (values, weights, scales, zeros)), np.float32(top)))
+
+
+def sweep(weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    codes, error = _sweep(*map(_array, (weight, target, feed, scale, zero)), np.float32(top))
+    return torch.from_numpy(codes), torch.from_numpy(error)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    words = torch.zeros(reference.packed_length(len(codes), bits), codes.shape[1], dtype=torch.int32)
+    _pack(words.numpy(), _array(codes), bits)
+    return words
+
+
+def _array(tensor: Tensor) -> Array:
+    return tensor.contiguous().numpy()
+
+
+@_inline
+def _widen(half: np.uint16) -> np.float32:
+    """bfloat16 is the upper half of a float32."""
+    return np.uint32(np.uint32(half) << np.uint32(16)).view(np.float32)
+
+
+@_inline
+def _copy(into: Array, source: Array, count: int) -> None:
+    for n in range(count):
+        into[n] = source[n]
+
+
+@_kernel
+def _squared_norms(halves: Array) -> Array:
+    norms = np.empty(len(halves), np.float32)
+    for t in prange(len(halves)):
+        norm = np.float32(0)
+        for k in range(halves.shape[1]):
+            norm += _widen(halves[t, k]) * _widen(halves[t, k])
+        norms[t] = norm
+    return norms
+
+
+@_kernel
+def _column_peaks_and_sums(halves: Array, ordinary: Array) -> tuple[Array, Array]:
+    tokens, width = halves.shape
+    tasks = -(-tokens // ROWS_PER_TASK)
+    peaks, sums = np.empty((tasks, width), np.float32), np.empty((tasks, width), np.float32)
+    for task in prange(tasks):
+        for k in range(width):
+            peaks[task, k] = sums[task, k] = 0
+        for t in range(task * ROWS_PER_TASK, min(tokens, (task + 1) * ROWS_PER_TASK)):
+            if ordinary[t]:
+                for k in range(width):
+                    value = _widen(halves[t, k])
+                    peaks[task, k] = max(peaks[task, k], abs(value))
+                    sums[task, k] += value
+    return peaks, sums
+
+
+@_kernel
+def _to_int8(small: Array, halves: Array, ordinary: Array, inverse: Array) -> None:
+    for t in prange(len(halves)):
+        if ordinary[t]:
+            for k in range(halves.shape[1]):
+                small[t, k] = np.int32(np.rint(_widen(halves[t, k]) * inverse[k]))
+        else:
+            for k in range(halves.shape[1]):
+                small[t, k] = 0
+
+
+@_kernel
+def _add_scaled(gram: Array, products: Array, step: Array, start: int) -> None:
+    steps = step[start:]
+    for i in prange(len(products)):
+        row, own = gram[start + i, start:], steps[i]
+        for j in range(len(steps)):
+            row[j] += np.float32(products[i, j]) * own * steps[j]
+
+
+@_kernel
+def _best_candidate(values: Array, weights: Array, scales: Array, zeros: Array, top: np.float32) -> Array:
+    batch, inputs, outputs = values.shape
+    tiles = -(-outputs // TILE)
+    best = np.empty((batch, outputs), np.int64)
+    for task in prange(batch * tiles):
+        b, first = np.int64(task) // tiles, np.int64(task) % tiles * TILE
+        count = min(TILE, outputs - first)
+        tile = np.zeros((inputs, TILE), np.float32)
+        for k in range(inputs):
+            _copy(tile[k], values[b, k, first:], count)
+        lanes = np.ones((5, TILE), np.float32)
+        inverse, low, high, loss, least = 0, 1, 2, 3, 4
+        for c in range(scales.shape[1]):
+            for n in range(count):
+                lanes[inverse, n] = np.float32(1) / scales[b, c, first + n]
+                lanes[low, n] = -zeros[b, c, first + n]
+                lanes[high, n] = top - zeros[b, c, first + n]
+                lanes[loss, n] = 0
+            for k in range(inputs):
+                importance = weights[b, k]
+                for n in range(TILE):
+                    steps = tile[k, n] * lanes[inverse, n]
+                    miss = steps - min(max(np.rint(steps), lanes[low, n]), lanes[high, n])
+                    lanes[loss, n] += importance * miss * miss
+            for n in range(count):
+                found = lanes[loss, n] * scales[b, c, first + n] * scales[b, c, first + n]
+                if c == 0 or found < lanes[least, n]:
+                    lanes[least, n], best[b, first + n] = found, c
+    return best
+
+
+@_kernel
+def _sweep(
+    weight: Array, target: Array, feed: Array, scale: Array, zero: Array, top: np.float32
+) -> tuple[Array, Array]:
+    batch, inputs, outputs = weight.shape
+    tiles = -(-outputs // TILE)
+    codes, error = np.empty(weight.shape, np.uint8), np.empty(weight.shape, np.float32)
+    for task in prange(batch * tiles):
+        b, first = np.int64(task) // tiles, np.int64(task) % tiles * TILE
+        count = min(TILE, outputs - first)
+        missed, aim = np.zeros((inputs, TILE), np.float32), np.zeros(TILE, np.float32)
+        steps, offsets = scale[b, first:], zero[b, first:]
+        for j in range(inputs - 1, -1, -1):
+            _copy(aim, target[b, j, first:], count)
+            for i in range(j + 1, inputs):
+                share = feed[b, j, i]
+                for n in range(TILE):
+                    aim[n] += share * missed[i, n]
+            exact, chosen = weight[b, j, first:], codes[b, j, first:]
+            for n in range(count):
+                code = min(max(np.rint(aim[n] / steps[n]) + offsets[n], np.float32(0)), top)
+                chosen[n] = np.int32(code)
+                missed[j, n] = exact[n] - (code - offsets[n]) * steps[n]
+            _copy(error[b, j, first:], missed[j], count)
+    return codes, error
+
+
+@_kernel
+def _pack(words: Array, codes: Array, bits: int) -> None:
+    for task in prange(len(words)):
+        word = np.int64(task)
+        for index in range(word * 32 // bits, min(len(codes), (word * 32 + 31) // bits + 1)):
+            shift = index * bits - word * 32  # negative for a field that began in the word before
+            left, right = max(shift, 0), max(-shift, 0)
+            for n in range(codes.shape[1]):
+                words[word, n] |= np.int32(codes[index, n]) << left >> right

@@ -1,0 +1,81 @@
+"""What each kernel computes, in plain torch. It also runs on devices that have no kernels of their own.
+
+Weights come transposed, `[batch, in, out]`: output channels are independent, so they lie along the vector lanes.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def strips(width: int) -> Iterator[tuple[slice, slice]]:
+    """Rows and columns of a few rectangles that cover the upper triangle of a square matrix."""
+    height = max(192, width // 1024 * 128)
+    for start in range(0, width, height):
+        yield slice(start, start + height), slice(start, width)
+
+
+def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
+    """Add `rowsᵀ rows` to the `strips` of `gram [in, in]`, and the sum of `rows [token, in]` to `total [in]`."""
+    rows = rows.float()
+    total += rows.sum(0)
+    for down, across in strips(len(gram)):
+        gram[down, across].addmm_(rows[:, down].T, rows[:, across])
+
+
+def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
+    """For each output channel, the candidate with the least weighted squared rounding error: `[batch, out]`.
+
+    `values` is `[batch, in, out]`, `weights [batch, in]`, and `scales` and `zeros` `[batch, candidate, out]`.
+    """
+    losses = []
+    for scale, zero in zip(scales.split(1, 1), zeros.split(1, 1), strict=True):
+        error = values - (nearest(values, scale, zero, top) - zero) * scale
+        losses.append(weights[:, None] @ error.square())
+    return torch.cat(losses, 1).argmin(1)
+
+
+def sweep(weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Round the inputs of one block from last to first, each making up for the errors of those after it.
+
+    Input `j` aims at `target[j] + Σ feed[j, i] * error[i]` over `i > j`, where `error = weight - rounded`.
+    `weight` and `target` are `[batch, in, out]`, `feed [batch, in, in]`, and `scale` and `zero` `[batch, out]`.
+    Returns the codes (uint8) and the errors.
+    """
+    codes, error = torch.empty_like(weight, dtype=torch.uint8), torch.empty_like(weight)
+    for j in reversed(range(weight.shape[1])):
+        aim = target[:, j] + (feed[:, j, None, j + 1 :] @ error[:, j + 1 :])[:, 0]
+        codes[:, j] = code = nearest(aim, scale, zero, top)
+        error[:, j] = weight[:, j] - (code - zero) * scale
+    return codes, error
+
+
+def nearest(values: Tensor, scale: Tensor, zero: Tensor, top: int) -> Tensor:
+    return (values / scale).round_().add_(zero).clamp_(0, top)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """Write each column of `codes` (uint8) as a little-endian stream of `bits`-wide fields, cut into int32 words."""
+    count, columns = codes.shape
+    runs = torch.nn.functional.pad(codes, (0, 0, 0, -count % 32)).view(-1, 32, columns)  # 32 codes fill `bits` words
+    words = torch.zeros(len(runs), bits, columns, dtype=torch.int32, device=codes.device)
+    for index in range(32):
+        word, shift = divmod(index * bits, 32)
+        field = runs[:, index].int()
+        words[:, word] |= field << shift
+        if shift + bits > 32:
+            words[:, word + 1] |= field >> (32 - shift)
+    return words.flatten(0, 1)[: packed_length(count, bits)]
+
+
+def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` fields of each column; the inverse of `pack`."""
+    first_bit = torch.arange(count, device=words.device) * bits
+    unsigned = torch.nn.functional.pad(words.long() & 0xFFFFFFFF, (0, 0, 0, 1))
+    pairs = unsigned[:-1] | (unsigned[1:] << 32)
+    return ((pairs[first_bit // 32] >> (first_bit % 32)[:, None]) & (2**bits - 1)).to(torch.uint8)
+
+
+def packed_length(count: int, bits: int) -> int:
+    return -(-count * bits // 32)

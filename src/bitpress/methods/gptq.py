@@ -1,0 +1,135 @@
+"""GPTQ (Frantar et al., arXiv:2210.17323), with one factorization and no inverse.
+
+The aim is the least `tr(E H Eᵀ)`, where `E = W - Ŵ` and `H` is the input's Gram matrix. With `H = UᵀU` and `U` upper
+triangular, that is a sum over the inputs:
+
+    Σ_j U[j,j]² · ‖target_j - Ŵ_j‖²,    target_j = W_j + Σ_{i>j} E_i · U[j,i] / U[j,j]
+
+A term depends only on the inputs after it, so we round from the last input to the first, each to its target.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..devices import fast_float
+from ..grids import IntGrid, Quantized
+from ..kernels import kernels_for
+from ..stats import Statistics
+
+BLOCK = 128  # inputs rounded by one kernel call
+SHRINKAGE = 0.55
+AIM = 0.5  # how far `aim_at_source` goes; the whole way overfits the calibration data
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`H`, reordered and factorized."""
+
+    order: Tensor
+    """`[batch, in]`: the inputs from least to most important, with each group kept together."""
+    upper: Tensor
+    """`U`, `[batch, in, in]`, in that order."""
+    failed: Tensor
+    """`[batch]`: where `H` had no factor, so that only its diagonal is used."""
+
+
+def factorize(inputs: Statistics, grid: IntGrid) -> Metric:
+    power = inputs.gram.diagonal(dim1=1, dim2=2)
+    damped = power + _damping(inputs)
+    order = _order(damped, grid.group_width(power.shape[1]))
+    damped = damped.gather(1, order)
+
+    upper = _rows(inputs.gram, order)
+    for strip in upper.split(512, 1):  # in place: a wide layer's H is the largest thing in memory
+        strip.copy_(strip.gather(2, order[:, None].expand_as(strip)))
+    upper.diagonal(dim1=1, dim2=2).copy_(damped)
+    info = order.new_empty(len(order), dtype=torch.int32)
+    torch.linalg.cholesky_ex(upper.mT, out=(upper.mT, info))
+
+    failed = (info != 0) | ~upper.diagonal(dim1=1, dim2=2).isfinite().all(1)
+    if failed.any():
+        upper[failed] = damped[failed].sqrt().diag_embed()
+    return Metric(order, upper, failed)
+
+
+def aim_at_source(weight: Tensor, drift: Tensor, metric: Metric) -> Tensor:
+    """Move `W` toward the matrix that best gives the source's outputs from the quantized model's inputs."""
+    weight = weight.float()
+    pull = _rows((weight @ drift).mT, metric.order)
+    pull = torch.linalg.solve_triangular(metric.upper.mT, pull, upper=False)
+    shift = torch.linalg.solve_triangular(metric.upper, pull, upper=True)
+    return weight + AIM * _rows(shift, metric.order.argsort(1)).mT
+
+
+def gptq(weight: Tensor, metric: Metric, grid: IntGrid) -> Quantized:
+    kernels, fast = kernels_for(weight.device), fast_float(weight.device)
+    weight = _rows(weight.mT, metric.order)  # [batch, in, out] from here on
+    width = weight.shape[1]
+    size = grid.group_width(width)
+    upper, pivots = metric.upper, metric.upper.diagonal(dim1=1, dim2=2)
+    codes, error = torch.empty_like(weight, dtype=torch.uint8), torch.empty_like(weight, dtype=fast)
+
+    def feed(to: slice, source: slice) -> Tensor:
+        return upper[:, to, source] / pivots[:, to, None]
+
+    def correction(to: slice, source: slice) -> Tensor:
+        return feed(to, source).to(fast) @ error[:, source]  # a small term, so 16 bits are enough
+
+    chosen = []
+    for group in _backwards(0, width, size):
+        exact = weight[:, group].float()
+        target = exact + correction(group, slice(group.stop, width))
+
+        # The scale is searched now, on what the group has to hit, rather than beforehand on its weights.
+        scales, zeros = grid.fit(target, search=True)
+        best = kernels.best_candidate(target, pivots[:, group].square(), scales, zeros, grid.top)[:, None]
+        scale, zero = scales.gather(1, best)[:, 0], zeros.gather(1, best)[:, 0]
+        chosen.append((scale, zero))
+
+        for block in _backwards(group.start, group.stop, BLOCK):
+            local = slice(block.start - group.start, block.stop - group.start)
+            if block.stop < group.stop:
+                target[:, local] += correction(block, slice(block.stop, group.stop))
+            codes[:, block], error[:, block] = kernels.sweep(
+                exact[:, local], target[:, local], feed(block, block), scale, zero, grid.top
+            )
+
+    group_places = metric.order[:, ::size].argsort(1)
+    scales, zeros = (_rows(torch.stack(part[::-1], 1), group_places) for part in zip(*chosen, strict=True))
+    return Quantized(_rows(codes, metric.order.argsort(1)).mT, scales.mT, zeros.byte().mT, grid)
+
+
+def _damping(inputs: Statistics) -> Tensor:
+    """What to add to the diagonal of `H`.
+
+    Correlations measured on few tokens do not carry over to other text, so they are weakened, the more so the fewer
+    tokens there are for the width. A channel's mean does carry over, so only its variance counts; the median variance
+    stands in for what channels that were quiet here may do elsewhere.
+    """
+    power, tokens = inputs.gram.diagonal(dim1=1, dim2=2), inputs.tokens.clamp_min(1)[:, None]
+    variance = (power - inputs.total.square() / tokens).clamp_min(0)
+    typical = variance.sort(1).values[:, power.shape[1] // 2, None]
+    level = power.mean(1, keepdim=True)
+    # Keeps H positive definite when channels are constant or dead, or no token came at all.
+    floor = (1e-4 + 1 / tokens) * power + (1e-8 + 1 / tokens**2) * level + (level < 1e-30)
+    return SHRINKAGE * (power.shape[1] / tokens).sqrt() * (variance + typical) + floor
+
+
+def _order(importance: Tensor, size: int) -> Tensor:
+    """Whole groups by rising importance, and within each group likewise. Nothing about it shows on disk."""
+    groups = importance.unflatten(1, (-1, size))
+    starts = torch.arange(0, importance.shape[1], size, device=importance.device)
+    within = groups.argsort(dim=2, stable=True) + starts[:, None]
+    return _rows(within, groups.mean(2).argsort(dim=1, stable=True)).flatten(1)
+
+
+def _rows(matrices: Tensor, index: Tensor) -> Tensor:
+    """A contiguous copy in which matrix `b` has the rows `index[b]`."""
+    offsets = torch.arange(len(index), device=index.device)[:, None] * matrices.shape[1]
+    return matrices.flatten(0, 1).contiguous().index_select(0, (index + offsets).flatten()).view(matrices.shape)
+
+
+def _backwards(start: int, stop: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, stop)) for first in reversed(range(start, stop, step))]

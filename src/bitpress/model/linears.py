@@ -1,0 +1,200 @@
+"""Finds the matrices of a model that can be quantized, and says of every other one why it cannot."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from .siblings import fused_name
+from .skeleton import Origin, Skeleton
+
+EMBEDDING = "embedding"
+HEAD = "output head"
+ROUTER = "router"
+TOWER = "vision or audio"
+UNUSED = "not used by the model class"
+OUTSIDE = "outside the layers"
+SHARED = "shared between layers"
+NOT_LINEAR = "not a plain linear"
+CONVERTED = "rearranged on loading"
+
+_ROUTER = re.compile(r"\.(router\b|\w*_expert_gate\.|(gate|wg)\.)")
+_STACKED_PARTS = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "gate_proj": ("gate_proj",),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
+
+Slot = tuple[str, int | None]
+"""What the model multiplies by: a parameter, and which expert of it if it is a stack."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """One matrix `[out, in]` of the output, and where it lies in the loaded model."""
+
+    name: str
+    """Its module in the output, spelled as the source spells it."""
+    module: str
+    """The same, as transformers spells it."""
+    block: int
+    shape: tuple[int, int]
+    origin: str
+    """The source tensor that holds it, perhaps among others."""
+    parameter: str
+    expert: int | None = None
+    transposed: bool = False
+    rows: tuple[int, int | None, int] = (0, None, 1)
+    """The slice of outputs, where gate and up share a parameter."""
+    stacked_bias: str | None = None
+    """The parameter with every expert's bias, which is cut up along with the weights."""
+
+    @property
+    def slot(self) -> Slot:
+        return self.parameter, self.expert
+
+    @property
+    def count(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def is_expert(self) -> bool:
+        return self.expert is not None or fused_name(self.name).endswith("experts")
+
+    def weight(self, model: nn.Module) -> Tensor:
+        return self.cut(self.stored(model))
+
+    def stored(self, model: nn.Module) -> Tensor:
+        return model.get_parameter(self.parameter).detach()
+
+    def operand(self, stored: Tensor) -> Tensor:
+        """The part of the parameter that the model multiplies by."""
+        return stored if self.expert is None else stored[self.expert]
+
+    def cut(self, stored: Tensor) -> Tensor:
+        """This matrix, as a view into its parameter."""
+        operand = self.operand(stored)
+        return (operand.T if self.transposed else operand)[slice(*self.rows)]
+
+    def bias(self, model: nn.Module) -> Tensor | None:
+        if self.stacked_bias is None:
+            return None
+        return model.get_parameter(self.stacked_bias).detach()[self.expert, slice(*self.rows)]
+
+
+@dataclass(frozen=True)
+class Left:
+    """A matrix that stays in floating point."""
+
+    name: str
+    module: str
+    count: int
+    reason: str
+
+
+def find_linears(skeleton: Skeleton) -> tuple[list[Linear], list[Left]]:
+    linears: list[Linear] = []
+    left: list[Left] = []
+    tied = {name for pair in skeleton.model.all_tied_weights_keys.items() for name in pair}
+    for path, module in skeleton.model.named_modules():
+        for attribute, parameter in module.named_parameters(recurse=False):
+            name = f"{path}.{attribute}".lstrip(".")
+            origins, block = skeleton.origins.get(name), skeleton.block_of(name)
+            stacked = parameter.dim() == 3 and attribute in _STACKED_PARTS
+            if origins is None or (
+                parameter.dim() != 2 and not (parameter.dim() == 3 and "expert" in path) and not stacked
+            ):
+                continue
+            reason = _reason_to_leave(skeleton, name, module, stacked) or (SHARED if name in tied else None)
+            if reason is None and block is not None:
+                found = list((_experts if stacked else _dense)(skeleton, name, block, module))
+                linears += found
+                reason = None if found else CONVERTED
+            if reason is not None:
+                own = len(origins) == 1 and (name not in skeleton.model.all_tied_weights_keys)
+                disk = origins[0].name if own else name
+                left.append(Left(_module_name(disk), _module_name(name), parameter.numel(), reason))
+
+    claimed = {origin.name for origins in skeleton.origins.values() for origin in origins}
+    for name, spec in skeleton.source.specs.items():
+        if name not in claimed and len(spec.shape) in (2, 3) and spec.dtype.is_floating_point:
+            left.append(Left(_module_name(name), _module_name(name), spec.count, UNUSED))
+    return linears, left
+
+
+def _reason_to_leave(skeleton: Skeleton, name: str, module: nn.Module, stacked: bool) -> str | None:
+    if skeleton.in_head(name):
+        return HEAD
+    if skeleton.in_tower(name):
+        return TOWER
+    if isinstance(module, nn.Embedding):
+        return EMBEDDING
+    if skeleton.block_of(name) is None:
+        return OUTSIDE
+    if found := _ROUTER.search(name):
+        # Some dense MLPs call a projection `gate`; a router has experts beside it.
+        beside = skeleton.model.get_submodule(name[: found.start()]).named_children()
+        if not found[2] or any("expert" in child for child, _ in beside):
+            return ROUTER
+    if not stacked and not (isinstance(module, nn.Linear | Conv1D) and name.endswith(".weight")):
+        return NOT_LINEAR
+    return None
+
+
+def _dense(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> Iterator[Linear]:
+    origin, *others = skeleton.origins[name]
+    if origin.part is None and not others and origin.name.endswith(".weight"):
+        transposed = isinstance(module, Conv1D)
+        outputs, inputs = skeleton.source.specs[origin.name].shape[:: -1 if transposed else 1]
+        disk = _module_name(origin.name)
+        yield Linear(disk, _module_name(name), block, (outputs, inputs), origin.name, name, transposed=transposed)
+
+
+def _experts(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> Iterator[Linear]:
+    """Engines read experts as one module for each projection of each expert, however the source stored them."""
+    path, _, attribute = name.rpartition(".")
+    parts = _STACKED_PARTS[attribute]
+    transposed = _is_transposed(module)
+    count, *sides = module.get_parameter(attribute).shape
+    outputs, inputs = sides[:: -1 if transposed else 1]
+    shape = (outputs // len(parts), inputs)
+
+    origins = skeleton.origins[name]
+    separate = {(_expert_index(origin), origin.part): origin.name for origin in origins}
+    one_by_one = separate.keys() == {(expert, part) for expert in range(count) for part in range(len(parts))}
+    if one_by_one and any(skeleton.source.specs[origin.name].shape != shape for origin in origins):
+        return
+    if not one_by_one and len(origins) > 1:
+        return
+    stem, _, last = _module_name(origins[0].name).rpartition(".")
+    bias = f"{name}_bias" if f"{name}_bias" in skeleton.origins and not one_by_one else None
+
+    for expert in range(count):
+        for part, projection in enumerate(parts):
+            side_by_side = getattr(module, "is_concatenated", True)
+            rows = (part * shape[0], (part + 1) * shape[0], 1) if side_by_side else (part, None, len(parts))
+            origin = separate[expert, part] if one_by_one else origins[0].name
+            own = f"{expert}.{projection}"
+            disk = _module_name(origin) if one_by_one else f"{stem if last == attribute else path}.{own}"
+            yield Linear(disk, f"{path}.{own}", block, shape, origin, name, expert, transposed, rows, bias)
+
+
+def _is_transposed(experts: nn.Module) -> bool:
+    """Whether the stacks are `[expert, in, out]`. Where the class does not say, gate-and-up's double width does."""
+    shapes = {name: parameter.shape for name, parameter in experts.named_parameters(recurse=False)}
+    by_shape = {"gate_up_proj", "down_proj"} <= shapes.keys() and shapes["gate_up_proj"][2] == 2 * shapes["down_proj"][
+        1
+    ]
+    return bool(getattr(experts, "is_transposed", by_shape))
+
+
+def _expert_index(origin: Origin) -> int | None:
+    found = re.search(r"\.(\d+)\.\w+\.weight$", origin.name)
+    return int(found[1]) if found else None
+
+
+def _module_name(tensor: str) -> str:
+    return tensor.removesuffix(".weight")

@@ -1,0 +1,254 @@
+"""The model on the meta device, and the means to fill one part of it at a time with transformers' own loader.
+
+That loader's functions are not public API; tests/test_architectures.py holds us to them.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    convert_and_load_state_dict_in_model,
+    rename_source_key,
+)
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils.logging import set_tqdm_hook
+
+from ..checkpoint.source import Source
+from ..errors import BitpressError, listing
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A tensor of the source that goes into a parameter."""
+
+    name: str
+    part: int | None = None
+    """Which of a conversion rule's inputs it is (0 for gate, 1 for up); None if it is loaded as it is."""
+
+
+class Skeleton:
+    def __init__(self, source: Source, dtype: torch.dtype, trust_remote_code: bool) -> None:
+        self.source, self.dtype = source, dtype
+        self.model = _build(source, dtype, trust_remote_code)
+        self.head: nn.Module | None = self.model.get_output_embeddings()
+        self._rules = get_model_conversion_mapping(self.model)
+        self._names = {module: name for name, module in self.model.named_modules()}
+        self._empty: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+
+        stack = self._find_stack()
+        self.blocks: list[nn.Module] = list(stack)
+        self._stack_prefix = self._names[stack] + "."
+        self._towers = tuple(
+            f"{name}."
+            for module, name in self._names.items()
+            if name and isinstance(module, transformers.PreTrainedModel) and stack not in module.modules()
+        )
+        self.origins = self._find_origins()
+        """For each parameter and stored buffer, where it comes from. Tied parameters share their origins."""
+        self._check_complete()
+        self._parts: dict[int | None, list[str]] = {}
+        for parameter in self.origins:
+            if not self.in_tower(parameter) and not self.in_head(parameter):
+                self._parts.setdefault(self.block_of(parameter), []).append(parameter)
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or None
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.model.get_input_embeddings().weight)
+
+    def block_of(self, name: str) -> int | None:
+        inside = name.removeprefix(self._stack_prefix)
+        return None if inside == name else int(inside.partition(".")[0])
+
+    def in_tower(self, name: str) -> bool:
+        """Whether it is part of a vision or audio model, which text never reaches."""
+        return name.startswith(self._towers)
+
+    def in_head(self, name: str) -> bool:
+        return self.head is not None and name.startswith(self._names[self.head] + ".")
+
+    def needs_float32(self, parameter: str, dtype: torch.dtype) -> bool:
+        return any(re.search(pattern.replace("*", ".*"), parameter) for pattern in self.model._get_dtype_plan(dtype))
+
+    def sources(self, block: int | None) -> list[str]:
+        """The source tensors of a block. `None` stands for the stem: what runs before and between the blocks."""
+        return list(dict.fromkeys(origin.name for name in self._parts.get(block, ()) for origin in self.origins[name]))
+
+    def load(self, block: int | None, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        state = dict(tensors)
+        for name in self._parts.get(block, ()):
+            if name in self.model.all_tied_weights_keys and (first := self.origins[name][0]).part is None:
+                state[name] = tensors[first.name]
+        config = LoadStateDictConfig(
+            weight_mapping=self._rules,
+            device_map={"": device},
+            dtype=self.dtype,
+            dtype_plan=self.model._get_dtype_plan(self.dtype),
+        )
+        with without_progress_bars(), self._only(block):
+            report, _ = convert_and_load_state_dict_in_model(self.model, state, config)
+        if failed := [name for name in self._parts.get(block, ()) if name in report.missing_keys]:
+            raise BitpressError(
+                f"{listing(failed)} cannot be built from the source's tensors, whose shapes do not fit config.json."
+            )
+
+    def release(self, parameters: Iterable[str]) -> None:
+        for name in parameters:
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, self._empty[name])
+
+    def release_block(self, block: int) -> None:
+        self.release(self._parts.get(block, ()))
+
+    def release_embeddings(self) -> None:
+        self.release(f"{self._names[module]}.weight" for module in self._stem_embeddings())
+
+    def compute_buffers(self, device: torch.device) -> None:
+        """Make the buffers that checkpoints do not hold, such as rotary frequencies, as `from_pretrained` would."""
+        for module in self._names:
+            module._is_hf_initialized = True
+        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
+            if name not in self.origins and not self.in_tower(name):
+                path = name.split(".")
+                # NaN, so that a buffer which the model fails to fill stops the run rather than skewing it.
+                unset = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device=device)
+                setattr(self.model.get_submodule(".".join(path[:-1])), path[-1], unset)
+                for depth in range(len(path)):
+                    self.model.get_submodule(".".join(path[:depth]))._is_hf_initialized = False
+        self.model.initialize_weights()
+
+    @contextmanager
+    def _only(self, block: int | None) -> Iterator[None]:
+        """Hide the other blocks. The loader walks the whole model, which would make a run quadratic in its depth."""
+        stack = self.model.get_submodule(self._stack_prefix[:-1])
+        every = stack._modules
+        stack._modules = {name: module for name, module in every.items() if name == str(block)}
+        try:
+            yield
+        finally:
+            stack._modules = every
+
+    def _stem_embeddings(self) -> list[nn.Module]:
+        embeddings = self.model.get_input_embeddings()
+        return [embeddings] if isinstance(embeddings, nn.Embedding) else []
+
+    def _find_stack(self) -> nn.ModuleList:
+        """The decoder's largest list of modules."""
+        stacks = [module for module in self.model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+        stacks = stacks or [module for module in self._names if isinstance(module, nn.ModuleList)]
+        stack = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters() if p.dim() > 1), default=None)
+        if not stack:
+            raise BitpressError(
+                f"{type(self.model).__name__} has no list of layers, so it cannot be run layer by layer."
+            )
+        return stack
+
+    def _find_origins(self) -> dict[str, list[Origin]]:
+        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        prefix = self.model.base_model_prefix
+        origins: dict[str, list[Origin]] = {}
+        for name in self.source.specs:
+            target, pattern = rename_source_key(name, renamings, converters, prefix, self._empty)
+            if target not in self._empty and name in self._empty:
+                target, pattern = name, None
+            if target not in self._empty:
+                continue
+            if pattern is None:
+                origins.setdefault(target, []).append(Origin(name))
+                continue
+            rule = by_pattern[pattern]
+            for other in rule.target_patterns:  # a rule may split one tensor among several parameters
+                split = target.replace(rule.target_patterns[0], other)
+                origins.setdefault(split, []).append(Origin(name, rule.source_patterns.index(pattern)))
+        ties = self.model.all_tied_weights_keys.items()
+        for name, other in [*((second, first) for first, second in ties), *ties]:
+            if name not in origins and other in origins:
+                origins[name] = origins[other]
+        return origins
+
+    def _check_complete(self) -> None:
+        optional = self.model._keys_to_ignore_on_load_missing or ()
+        missing = [
+            name
+            for name, empty in self._empty.items()
+            if name not in self.origins
+            and isinstance(empty, nn.Parameter)
+            and not any(re.search(pattern, name) for pattern in optional)
+        ]
+        if missing:
+            raise BitpressError(
+                f"The source lacks {listing(missing)}, which {type(self.model).__name__} needs. "
+                "Check that config.json belongs to these weights and that no shard is missing."
+            )
+        for name, (origin, *_) in self.origins.items():
+            found, wanted = self.source.specs[origin.name].shape, tuple(self._empty[name].shape)
+            if origin.part is None and found != wanted:
+                raise BitpressError(
+                    f"{origin.name} has the shape {list(found)}, but config.json asks for {list(wanted)}. "
+                    "Check that it belongs to these weights."
+                )
+
+
+def auto_class(source: Source, config: Any) -> Any:
+    """A checkpoint with a vision tower is built with it, so that its tensors keep their names."""
+    remote = source.config.get("auto_map") or {}
+    with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    with_images |= "AutoModelForImageTextToText" in remote
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote
+    saved_as_causal = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    if with_images and not (causal and saved_as_causal):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def read_config(source: Source, trust_remote_code: bool) -> Any:
+    config = transformers.AutoConfig.from_pretrained(source.location.folder, trust_remote_code=trust_remote_code)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)  # `Source` hands out decoded weights
+    return config
+
+
+def _build(source: Source, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    try:
+        config = read_config(source, trust_remote_code)
+        if getattr(config, "is_encoder_decoder", False):
+            raise ValueError("it is an encoder-decoder model")
+        with torch.device("meta"):
+            # Eager experts multiply by one expert's matrix at a time, which is what lets us watch them.
+            model = auto_class(source, config).from_config(
+                config, dtype=dtype, trust_remote_code=trust_remote_code, experts_implementation="eager"
+            )
+    except Exception as error:  # the model's own code can fail in any way
+        if source.config.get("auto_map") and not trust_remote_code:
+            raise BitpressError(
+                f"{source.location.name} comes with its own Python code. If you trust it, pass --trust-remote-code."
+            ) from error
+        raise BitpressError(
+            f"transformers {transformers.__version__} cannot build {source.location.name} as a causal language model "
+            f"or an image-text model: {str(error).strip().splitlines()[0][:300]} A new architecture may need a newer "
+            "transformers."
+        ) from error
+    return model.eval()
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    earlier = set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)

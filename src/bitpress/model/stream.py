@@ -1,0 +1,127 @@
+"""Runs the model's own forward pass on every batch, with all of them paused at the same block.
+
+Masks, rotary tables and side inputs differ from layer to layer in ways that only the model knows, so we let it work
+them out. Each batch gets a thread that runs just the code between blocks. When that code calls a block, the call is
+handed to the main thread, which loads the block, runs it and hands the output back. One thread runs at a time.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import BitpressError
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the model asked of a block."""
+
+    block: int
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self, block: nn.Module, *, last: bool) -> Any:
+        """Some blocks add to their input in place, so all runs but the `last` get a copy of it."""
+        args = self.args if last or not self.args else (self.args[0].clone(), *self.args[1:])
+        try:
+            return type(block).forward(block, *args, **self.kwargs)
+        except (torch.OutOfMemoryError, MemoryError, BitpressError):
+            raise
+        except Exception as error:
+            raise _cannot_run(f"layer {self.block}", error) from error
+
+
+class _Abandoned(BaseException):
+    """Unwinds a paused forward pass. Not an `Exception`, so that the model's code cannot swallow it."""
+
+
+class Forward(threading.Thread):
+    """One batch on its way through the model. `call` is where it waits; None once it is past the last block."""
+
+    def __init__(self, model: nn.Module, batch: Tensor, depth: int) -> None:
+        super().__init__(daemon=True)
+        self.call: Call | None = None
+        self.tokens = batch.numel()
+        self._model, self._batch, self._depth = model, batch, depth
+        self._calls: SimpleQueue[Call | Exception | None] = SimpleQueue()
+        self._outputs: SimpleQueue[Any] = SimpleQueue()
+
+    def resume(self, output: Any) -> None:
+        self._outputs.put(output)
+        self._wait()
+
+    def run(self) -> None:
+        # A thread that used several cores would keep a pool of workers of its own, and there can be hundreds of us.
+        torch.get_num_threads()  # lets torch set this thread up first, or it would undo the next line
+        torch.set_num_threads(1)
+        try:
+            with torch.no_grad():
+                self._model(input_ids=self._batch, use_cache=False)
+            self._calls.put(None)
+        except _Abandoned:
+            pass
+        except Exception as error:
+            self._calls.put(error)
+
+    def _wait(self) -> None:
+        done = -1 if self.call is None else self.call.block
+        call = self._calls.get()
+        if isinstance(call, Exception):
+            if done < self._depth - 1:
+                raise _cannot_run(f"the code before layer {done + 1}", call) from call
+            call = None  # what follows the last block is not loaded, and not needed
+        if call is not None and call.block <= done:
+            raise BitpressError(
+                f"The model returns to layer {call.block} after layer {done}, so it cannot be streamed."
+            )
+        self.call = call if call is not None and call.block < self._depth else None
+
+
+@contextmanager
+def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -> Iterator[list[Forward]]:
+    """Start a forward pass for each batch, and yield them all waiting at their first block."""
+    stops = [*blocks, *filter(None, [model.get_output_embeddings()])]
+    forwards: list[Forward] = []
+    threads = torch.get_num_threads()
+    for index, module in enumerate(stops):
+        module.forward = partial(_hand_over, index)
+    try:
+        for batch in batches:
+            forwards.append(Forward(model, batch, len(blocks)))
+            forwards[-1].start()
+            forwards[-1]._wait()
+        torch.set_num_threads(threads)
+        yield forwards
+    finally:
+        torch.set_num_threads(threads)
+        for forward in forwards:
+            forward._outputs.put(_Abandoned)
+        for forward in filter(Forward.is_alive, forwards):
+            forward.join()
+        for module in stops:
+            vars(module).pop("forward", None)
+
+
+def _hand_over(block: int, *args: Any, **kwargs: Any) -> Any:
+    forward = threading.current_thread()
+    assert isinstance(forward, Forward)
+    forward._calls.put(Call(block, args, kwargs))
+    output = forward._outputs.get()
+    if output is _Abandoned:
+        raise _Abandoned
+    return output
+
+
+def _cannot_run(where: str, error: Exception) -> BitpressError:
+    reason = (str(error).strip() or "no message").splitlines()[0][:300]
+    return BitpressError(
+        f"The model cannot be run one layer at a time: {where} raised {type(error).__name__}: {reason}. "
+        "--method rtn does not run the model."
+    )

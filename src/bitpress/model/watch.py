@@ -1,0 +1,64 @@
+"""Sees the input of every product with a given weight, whatever module or function does the multiplying.
+
+Hooks on `nn.Linear` would miss experts, which are slices of one parameter, and GPT-2's transposed weights. All of them
+end in one of a few torch functions, with an operand that points into the parameter's memory.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .attention import attention
+from .linears import Linear, Slot
+
+# Where the input stands among each function's arguments. The weight comes next.
+_PRODUCTS: dict[Any, int] = {
+    **dict.fromkeys([nn.functional.linear, torch.matmul, torch.mm, torch.bmm], 0),
+    **dict.fromkeys([Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm], 0),
+    **dict.fromkeys([torch.addmm, torch.baddbmm], 1),
+}
+
+
+class Watch(TorchFunctionMode):
+    """While entered, calls `see(slot, input)` before each product with one of `linears`.
+
+    `substitutes` are multiplied in place of the parameters that they are keyed by, and have the same shapes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        linears: Iterable[Linear],
+        see: Callable[[Slot, Tensor], None],
+        substitutes: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self._model, self._see, self._substitutes = model, see, substitutes or {}
+        self._at = {linear.operand(linear.stored(model)).data_ptr(): linear for linear in linears}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        place = _PRODUCTS.get(func)
+        if place is not None and len(args) > place + 1 and (linear := self._at.get(args[place + 1].data_ptr())):
+            x, weight = args[place : place + 2]
+            self._report(linear, x, weight)
+            if (substitute := self._substitutes.get(linear.parameter)) is not None:
+                offset = weight.storage_offset() - linear.stored(self._model).storage_offset()
+                weight = substitute.as_strided(weight.shape, weight.stride(), offset)
+                args = (*args[: place + 1], weight, *args[place + 2 :])
+        elif func is nn.functional.scaled_dot_product_attention:
+            func = attention
+        return func(*args, **kwargs or {})
+
+    def _report(self, first: Linear, x: Tensor, weight: Tensor) -> None:
+        if x.shape[-1] != first.shape[1]:
+            return  # the weight is used the other way round
+        if weight.dim() == 2:
+            self._see(first.slot, x)
+            return
+        # Every expert at once. Tokens that were not routed to an expert reach it as zeros.
+        for rows, matrix in zip(x, weight, strict=False):
+            if linear := self._at.get(matrix.data_ptr()):
+                self._see(linear.slot, rows[rows.any(-1)])

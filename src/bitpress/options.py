@@ -1,0 +1,164 @@
+"""Every option of a run, declared once. The command's flags and the Python keywords both come from here."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from .errors import OptionError
+
+T = TypeVar("T")
+StrPath = str | os.PathLike[str]
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
+
+
+def _option(
+    default: T,
+    panel: str,
+    text: str,
+    *,
+    metavar: str | None = None,
+    flag_type: object = None,
+    least: float | None = None,
+    recipe: bool = True,
+) -> T:
+    """`flag_type` narrows the type for the command line. Options with `recipe=False` do not shape the output."""
+    about = {"panel": panel, "help": text, "metavar": metavar, "flag_type": flag_type, "least": least, "recipe": recipe}
+    return field(default=default, metadata=about)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What to make, from which data, and where to compute it."""
+
+    scheme: Literal["w2a16", "w3a16", "w4a16", "w8a16"] = _option(
+        "w4a16", "Scheme", "Bits for weights and for activations."
+    )
+    method: Literal["gptq", "rtn"] = _option(
+        "gptq", "Scheme", "gptq calibrates on data; rtn rounds to nearest and needs none."
+    )
+    format: Literal["compressed-tensors", "gptq"] = _option("compressed-tensors", "Scheme", "The layout to write.")
+    group_size: int | None = _option(
+        None,
+        "Scheme",
+        "Inputs that share a scale, or -1 for one scale per channel. "
+        "Default: the largest of 128, 64 and 32 that divides every width.",
+        metavar="N",
+    )
+    asymmetric: bool = _option(False, "Scheme", "Give each group a zero point.")
+    signed_scales: bool = _option(
+        False, "Scheme", "Allow negative scales: less error, but a few engine kernels misread them."
+    )
+    effort: Literal["fast", "balanced", "best"] = _option(
+        "balanced", "Scheme", "fast calibrates on fewer tokens; best also aims at the source's outputs."
+    )
+    skip: Sequence[str] = _option(
+        (), "Scheme", "Leave the linears that match as they are. Repeatable.", metavar="GLOB", flag_type=list[str]
+    )
+    only: Sequence[str] = _option(
+        (), "Scheme", "Quantize only the linears that match. Repeatable.", metavar="GLOB", flag_type=list[str]
+    )
+
+    data: StrPath | Iterable[Any] | None = _option(
+        None,
+        "Calibration",
+        "A text, JSONL, JSON, CSV or Parquet file, or a dataset as NAME:CONFIG:SPLIT@REVISION. Repeatable. "
+        "Default: a built-in mix.",
+        metavar="SOURCE",
+        flag_type=list[str],
+        recipe=False,  # recorded by base name and hash instead
+    )
+    data_field: str | None = _option(None, "Calibration", "The column or key to read.", metavar="NAME")
+    data_lines: bool = _option(False, "Calibration", "Take each line of a file as one prompt, whatever its suffix.")
+    no_special_tokens: bool = _option(False, "Calibration", "Leave out BOS and the tokenizer's other special tokens.")
+    samples: int = _option(128, "Calibration", "Rows to calibrate on, if the data holds them.", metavar="N", least=1)
+    seq_len: int | None = _option(
+        None,
+        "Calibration",
+        "Tokens in a row. Default: 2048 for text; rows of input_ids stay whole. Never more than the model's context.",
+        metavar="N",
+        least=1,
+    )
+    seed: int = _option(0, "Calibration", "Decides which rows are drawn and what is generated.", metavar="N", least=0)
+    tokenizer: StrPath | None = _option(
+        None, "Calibration", "A hub id or folder with the tokenizer. Default: the model's.", metavar="T", flag_type=str
+    )
+
+    generate: int = _option(
+        0, "Generation", "Extend each prompt with N tokens of the model's own answer.", metavar="N", least=0
+    )
+    temperature: float = _option(1.0, "Generation", "0 always takes the likeliest token.", least=0)
+    top_p: float = _option(1.0, "Generation", "Sample from this much of the probability.")
+    top_k: int = _option(0, "Generation", "Sample from this many tokens; 0 is all.", metavar="N", least=0)
+    repetition_penalty: float = _option(1.0, "Generation", "Above 1 discourages repeats.", least=0.01)
+
+    device: str = _option("auto", "Run", "auto, cpu, cuda:N or any other torch device.", metavar="D", recipe=False)
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
+        "auto", "Run", "The type computed in and stored. auto stores the source's."
+    )
+    max_shard_size: str | int = _option("5GB", "Run", "The largest weight file.", metavar="SIZE", flag_type=str)
+    revision: str | None = _option(None, "Run", "A branch, tag or commit of a hub model.", metavar="R")
+    trust_remote_code: bool = _option(False, "Run", "Run the Python code that comes with the model.", recipe=False)
+    overwrite: bool = _option(
+        False, "Run", "Replace an earlier bitpress output, once the new one is complete.", recipe=False
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = _option(
+        "info", "Run", "How much to say on stderr. Progress shows at info.", recipe=False
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            _check(option.name, getattr(self, option.name), option.type, option.metadata["least"])
+        for name in ("skip", "only"):
+            globs = getattr(self, name) or ()
+            object.__setattr__(self, name, (globs,) if isinstance(globs, str) else tuple(globs))
+        if self.group_size is not None and self.group_size != -1 and self.group_size < 8:
+            raise OptionError(f"--group-size is {self.group_size}; use 8 or more, or -1 for one scale per channel.")
+        if self.signed_scales and self.asymmetric:
+            raise OptionError("--signed-scales adds nothing to --asymmetric, which can already mirror; choose one.")
+        if not 0 < self.top_p <= 1:
+            raise OptionError(f"--top-p is {self.top_p}; it must be above 0 and at most 1.")
+        parse_size(self.max_shard_size)
+
+    @property
+    def bits(self) -> int:
+        return int(self.scheme[1])
+
+    def recipe(self) -> dict[str, Any]:
+        """The options that shape the output, as JSON values."""
+        chosen = {option.name: getattr(self, option.name) for option in fields(self) if option.metadata["recipe"]}
+        tokenizer = None if self.tokenizer is None else public_name(self.tokenizer)
+        return chosen | {"skip": list(self.skip), "only": list(self.only), "tokenizer": tokenizer}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def public_name(source: StrPath) -> str:
+    """A hub id as it is; a local path by its last part alone, as the rest is nobody else's business."""
+    text = os.fspath(source)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not os.path.exists(text):  # noqa: PTH110
+        return text
+    return os.path.basename(os.path.abspath(text))  # noqa: PTH100, PTH119 (symbolic links must not be followed)
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes in `500MB`, `2.5 GiB` or `1000`."""
+    found = _SIZE.fullmatch(str(size).strip().upper())
+    count = int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")) if found else 0
+    if count < 1:
+        raise OptionError(f"--max-shard-size is {size!r}; write a size such as 5GB or 500MB.")
+    return count
+
+
+def _check(name: str, value: Any, kind: Any, least: float | None) -> None:
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        raise OptionError(f"{flag(name)} is {value!r}; choose one of {', '.join(get_args(kind))}.")
+    wanted = {int: "a whole number", int | None: "a whole number", float: "a number", bool: "True or False"}.get(kind)
+    if wanted and not isinstance(value, float | int if kind is float else kind):
+        raise OptionError(f"{flag(name)} is {value!r}; it must be {wanted}.")
+    if least is not None and value is not None and not value >= least:
+        raise OptionError(f"{flag(name)} is {value}; it must be at least {least}.")
