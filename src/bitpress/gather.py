@@ -26,9 +26,18 @@ class Group:
     linears: list[Linear]
     inputs: Accumulator
 
+    @property
+    def slot(self) -> Slot:
+        """The product whose input is gathered for them all."""
+        return self.linears[0].slot
+
+    def add(self, rows: Tensor, forward: Forward) -> None:
+        in_order = len(rows) == forward.tokens and not self.linears[0].is_expert
+        self.inputs.add(rows, forward.length if in_order else None)
+
 
 class _Seen(BaseException):
-    """Ends a run of a block once the input that we wanted is known."""
+    """Ends a run of a block once the inputs that we wanted are known."""
 
 
 class Gathering:
@@ -50,36 +59,43 @@ class Gathering:
             self._slots.setdefault(linear.slot, []).append(linear)
         self._rounded: dict[str, Tensor] | None = None
 
-    def from_source(self, forwards: Sequence[Forward], slots: Iterable[Slot] | None = None) -> Iterator[list[Group]]:
+    def from_source(self, forwards: Sequence[Forward]) -> Iterator[list[Group]]:
         """Statistics of the unquantized model: one run gives them all, and the batches' next inputs too."""
-        shares = self._shares(self._slots if slots is None else slots, sum(forward.tokens for forward in forwards))
-        for share in shares:
-            yield self._gather(forwards, share, last=share is shares[-1], part=1 / len(shares))
+        return self._in_shares(forwards, self._slots, part=1)
 
     def from_both(self, sources: Sequence[Forward], twins: Sequence[Forward]) -> Iterator[list[Group]]:
         """Statistics of the quantized model, whose batches are `twins`, and how far its inputs are from the source's.
 
-        Each group must be solved and passed to `adopt` before the next is drawn, as the next one's input depends on
-        it. The two models may route a token to different experts, so those get the source's statistics alone.
+        The groups must be solved and passed to `adopt` before more are drawn, as later inputs depend on them.
+        The two models may route a token to different experts, so those get the source's statistics alone.
         """
         self._rounded = {}
         dense = [slot for slot, (linear, *_) in self._slots.items() if not linear.is_expert]
-        stages = self._gather(sources[:1], dense, last=False, part=0) if sources else []
-        solved = set()
-        for stage in (stage for stage in stages if stage.inputs.tokens):
-            group, slot = Group(stage.linears, Accumulator(stage.inputs.width, self._device)), stage.linears[0].slot
+        in_order = [
+            Group(group.linears, Accumulator(group.inputs.width, self._device))
+            for group in self._gather(sources[:1], dense, last=False, part=0)
+            if group.inputs.tokens
+        ]
+        staged = {linear.slot for group in in_order for linear in group.linears}
+        rest = [slot for slot in self._slots if slot not in staged]
+        # Each stage costs a run of both models, and it is the first and the last input that gain from one of their own.
+        stages = [stage for stage in (in_order[:1], in_order[1:-1], in_order[1:][-1:]) if stage]
+        part = 1 / (len(stages) + 1)
+        for stage in stages:
             for source, twin in zip(sources, twins, strict=True):
-                wanted, got = self._input_of(slot, source, None), self._input_of(slot, twin, self._rounded)
-                if got is not None:
-                    group.inputs.add(got)
-                    if wanted is not None and wanted.shape == got.shape:
-                        group.inputs.add_drift(got, wanted)
-            solved |= {linear.slot for linear in group.linears}
-            yield [group]
-        yield from self.from_source(sources, [slot for slot in self._slots if slot not in solved])
+                wanted = self._inputs(stage, source, last=stage is stages[-1] and not rest)
+                for group, rows in self._inputs(stage, twin, self._rounded).items():
+                    group.add(rows, twin)
+                    if group in wanted and wanted[group].shape == rows.shape:
+                        group.inputs.add_drift(rows, wanted[group])
+                self._report(part / len(sources))
+            yield stage
+        if rest or not stages:
+            yield from self._in_shares(sources, rest, part=0)
         watch = Watch(self._model, self._linears, lambda slot, x: None, self._rounded)
         for twin in twins:
-            twin.resume(self._run(twin, watch, last=True))
+            self._run(twin, watch, last=True)
+            self._report(part / len(twins))
 
     def adopt(self, linear: Linear, weight: Quantized) -> None:
         """Give the quantized model, if there is one, a solved weight."""
@@ -88,61 +104,10 @@ class Gathering:
                 self._rounded[linear.parameter] = linear.stored(self._model).clone()
             linear.cut(self._rounded[linear.parameter]).copy_(weight.dequantize())
 
-    def _gather(self, forwards: Sequence[Forward], slots: list[Slot], *, last: bool, part: float) -> list[Group]:
-        groups: dict[Slot, Group] = {}
-        readers = WeakIdKeyDictionary()  # for each tensor still alive: its group, and its version when it was read
-
-        def new_group(slot: Slot) -> Group:
-            return Group([], Accumulator(self._slots[slot][0].shape[1], self._device))
-
-        def see(slot: Slot, x: Tensor) -> None:
-            if slot not in groups:
-                group, version = readers.get(x, (None, None))
-                groups[slot] = group if version == x._version else new_group(slot)
-                groups[slot].linears += self._slots[slot]
-            group = groups[slot]
-            if group.linears[0].slot == slot:
-                readers[x] = group, x._version
-                with torch.autocast(self._device.type, enabled=False):
-                    group.inputs.add(self._as_rows(x))
-
-        watch = Watch(self._model, (self._slots[slot][0] for slot in slots), see)
-        tokens = sum(forward.tokens for forward in forwards)
-        for forward in forwards:
-            output = self._run(forward, watch, last=last)
-            if last:
-                forward.resume(output)
-            self._report(part * forward.tokens / tokens)
-        for slot in (slot for slot in slots if slot not in groups):
-            groups[slot] = new_group(slot)
-            groups[slot].linears += self._slots[slot]
-        return list(dict.fromkeys(groups.values()))
-
-    def _input_of(self, wanted: Slot, forward: Forward, rounded: dict[str, Tensor] | None) -> Tensor | None:
-        found = []
-
-        def see(slot: Slot, x: Tensor) -> None:
-            if slot == wanted:
-                found.append(self._as_rows(x))
-                raise _Seen
-
-        with suppress(_Seen):
-            self._run(forward, Watch(self._model, self._linears, see, rounded), last=False)
-        return found[0] if found else None
-
-    def _run(self, forward: Forward, watch: Watch, *, last: bool) -> Any:
-        assert forward.call is not None
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast, cache_enabled=False), watch:
-            return forward.call.run(self._block, last=last)
-
-    def _as_rows(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        return rows.bfloat16() if self._autocast else rows
-
-    def _shares(self, slots: Iterable[Slot], tokens: int) -> list[list[Slot]]:
+    def _in_shares(self, forwards: Sequence[Forward], slots: Iterable[Slot], part: float) -> Iterator[list[Group]]:
+        tokens, chunk = sum(forward.tokens for forward in forwards), batch_tokens(self._device)
         shares: list[list[Slot]] = [[]]
         room = budget = total_memory(self._device) * STATISTICS_SHARE
-        chunk = batch_tokens(self._device)
         for slot in slots:
             width = self._slots[slot][0].shape[1]
             needed = 2 * width * min(tokens, chunk) + (4 * width**2 if tokens >= chunk else 0)
@@ -151,4 +116,60 @@ class Gathering:
                 room = budget
             shares[-1].append(slot)
             room -= needed
-        return shares
+        for share in shares:
+            yield self._gather(forwards, share, last=share is shares[-1], part=part / len(shares))
+
+    def _gather(self, forwards: Sequence[Forward], slots: list[Slot], *, last: bool, part: float) -> list[Group]:
+        """The groups of `slots`, in the order that the block uses them, and then those that it never does."""
+        groups: dict[Slot, Group] = {}
+        readers = WeakIdKeyDictionary()  # for each input still alive: its group, and its version when it was read
+
+        def join(slot: Slot, group: Group | None) -> None:
+            groups[slot] = group or Group([], Accumulator(self._slots[slot][0].shape[1], self._device))
+            groups[slot].linears += self._slots[slot]
+
+        def see(slot: Slot, x: Tensor) -> None:
+            if slot not in groups:
+                group, version = readers.get(x, (None, None))
+                join(slot, group if version == x._version else None)
+            if groups[slot].slot == slot:
+                readers[x] = groups[slot], x._version
+                with torch.autocast(self._device.type, enabled=False):
+                    groups[slot].add(self._as_rows(x), forward)
+
+        watch = Watch(self._model, (self._slots[slot][0] for slot in slots), see)
+        tokens = sum(forward.tokens for forward in forwards)
+        for forward in forwards:
+            self._run(forward, watch, last=last)
+            self._report(part * forward.tokens / tokens)
+        for slot in slots:
+            if slot not in groups:
+                join(slot, None)
+        return list(dict.fromkeys(groups.values()))
+
+    def _inputs(
+        self, groups: list[Group], forward: Forward, rounded: dict[str, Tensor] | None = None, last: bool = False
+    ) -> dict[Group, Tensor]:
+        """What `groups` read from one batch. Unless this is its `last` run, the block is left as soon as we know."""
+        wanted, found = {group.slot: group for group in groups}, {}
+
+        def see(slot: Slot, x: Tensor) -> None:
+            if slot in wanted:
+                found[wanted.pop(slot)] = self._as_rows(x).clone()
+                if not wanted and not last:
+                    raise _Seen
+
+        with suppress(_Seen):
+            self._run(forward, Watch(self._model, self._linears, see, rounded), last=last)
+        return found
+
+    def _run(self, forward: Forward, watch: Watch, *, last: bool) -> None:
+        assert forward.call is not None
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast, cache_enabled=False), watch:
+            output: Any = forward.call.run(self._block, last=last)
+        if last:
+            forward.resume(output)
+
+    def _as_rows(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        return rows.bfloat16() if self._autocast else rows

@@ -10,7 +10,7 @@ from torch import Tensor
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-24, 65280.0
 
 # For each bit width: the span of scales worth trying, as fractions of the one that just covers a group, and how many.
-_SEARCH = {2: (0.3, 1.0, 32), 3: (0.5, 1.1, 32), 4: (0.7, 1.15, 32), 8: (0.99, 1.06, 12)}
+_SEARCH = {2: (0.2, 1.0, 32), 3: (0.35, 1.1, 48), 4: (0.5, 1.2, 56), 8: (0.97, 1.06, 16)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class IntGrid:
     def middle(self) -> int:
         """The zero point of a symmetric grid."""
         return 2 ** (self.bits - 1)
+
+    @property
+    def lopsided(self) -> bool:
+        """Whether the one code fewer above zero than below is enough to make rounding errors lean one way."""
+        return self.symmetric and not self.signed_scales and self.bits == 2
 
     def group_width(self, inputs: int) -> int:
         return inputs if self.group_size == -1 else self.group_size

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .checkpoint.shards import ShardWriter
 from .checkpoint.source import is_sound
-from .devices import fast_float, solver_bytes
+from .devices import fast_float, reuse_freed_memory, solver_bytes
 from .errors import BitpressError
 from .gather import Gathering, Group
 from .grids import Quantized
@@ -43,6 +43,7 @@ class Pipeline:
     def run(self, batches: Sequence[Tensor]) -> None:
         """Write every tensor of the plan. With no `batches` the model is never run."""
         skeleton, plan = self.skeleton, self.plan
+        reuse_freed_memory()
         self._copy_unchanged()
         depth = max(linear.block for linear in plan.linears) + 1
         with ExitStack() as stack:

@@ -13,13 +13,17 @@ from .devices import batch_tokens, fast_float
 from .kernels import kernels_for
 from .kernels.reference import strips
 
+# Attention returns to a row's first token from every later one, so an error there spreads over the whole row.
+# First tokens are weighted up until they make this share of the Gram matrix.
+FIRST_TOKENS_SHARE = 0.03
+
 
 @dataclass(frozen=True)
 class Statistics:
     """Sums over tokens, for a batch of inputs of one width."""
 
     gram: Tensor
-    """`XᵀX`, `[batch, in, in]`."""
+    """`XᵀX`, `[batch, in, in]`, with more weight on first tokens."""
     total: Tensor
     """The sum of the rows of `X`, `[batch, in]`."""
     tokens: Tensor
@@ -46,11 +50,14 @@ class Accumulator:
         self.width, self.device, self.tokens = width, device, 0
         self._chunk = batch_tokens(device)
         self._waiting: list[Tensor] = []
+        self._firsts: list[Tensor] = []
         self._sums: tuple[Tensor, Tensor] | None = None
         self._drift: Tensor | None = None
 
-    def add(self, rows: Tensor) -> None:
-        """`rows` is `[token, in]`."""
+    def add(self, rows: Tensor, length: int | None = None) -> None:
+        """`rows` is `[token, in]`. If they are whole sequences, one after another, `length` is that of each."""
+        if length is not None:
+            self._firsts.append(rows[::length].clone())
         while len(rows):
             part, rows = rows.tensor_split([self._chunk - self.tokens % self._chunk])
             self.tokens += len(part)
@@ -68,10 +75,15 @@ class Accumulator:
     def finish(self) -> Statistics:
         """Hand the sums over; the accumulator keeps no reference to them."""
         gram, total = self._flush()
+        if self._firsts:
+            firsts = torch.cat(self._firsts).float()
+            wanted = FIRST_TOKENS_SHARE * gram.trace() / len(firsts)
+            extra = (wanted / firsts.square().sum(1, keepdim=True)).nan_to_num(0, 0).sub(1).clamp_min(0)
+            gram.addmm_(firsts.T, firsts * extra)
         for down, _ in strips(self.width):
             gram[down.stop :, down] = gram[down, down.stop :].T
         drift = None if self._drift is None else self._drift[None]
-        self._sums = self._drift = None
+        self._sums, self._drift, self._firsts = None, None, []
         return Statistics(gram[None], total[None], total.new_full((1,), self.tokens), drift)
 
     def _flush(self) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..devices import fast_float
 from ..grids import IntGrid, Quantized
 from ..kernels import kernels_for
+from ..kernels.reference import nearest
 from ..stats import Statistics
 
 BLOCK = 128  # inputs rounded by one kernel call
@@ -87,6 +88,9 @@ def gptq(weight: Tensor, metric: Metric, grid: IntGrid) -> Quantized:
         best = kernels.best_candidate(target, pivots[:, group].square(), scales, zeros, grid.top)[:, None]
         scale, zero = scales.gather(1, best)[:, 0], zeros.gather(1, best)[:, 0]
         chosen.append((scale, zero))
+        if grid.lopsided:
+            lean = _mean_error(target, scale[:, None], zero[:, None], grid.top)
+            exact, target = exact + lean, target + lean
 
         for block in _backwards(group.start, group.stop, BLOCK):
             local = slice(block.start - group.start, block.stop - group.start)
@@ -115,6 +119,14 @@ def _damping(inputs: Statistics) -> Tensor:
     # Keeps H positive definite when channels are constant or dead, or no token came at all.
     floor = (1e-4 + 1 / tokens) * power + (1e-8 + 1 / tokens**2) * level + (level < 1e-30)
     return SHRINKAGE * (power.shape[1] / tokens).sqrt() * (variance + typical) + floor
+
+
+def _mean_error(values: Tensor, scale: Tensor, zero: Tensor, top: int) -> Tensor:
+    """The rounding error that all outputs share.
+
+    The loss takes each output alone, but errors that agree add up in the next layer. At 2 bits they ruin the model.
+    """
+    return (values - (nearest(values, scale, zero, top) - zero) * scale).mean(2, keepdim=True)
 
 
 def _order(importance: Tensor, size: int) -> Tensor:

@@ -48,7 +48,7 @@ class Forward(threading.Thread):
     def __init__(self, model: nn.Module, batch: Tensor, depth: int) -> None:
         super().__init__(daemon=True)
         self.call: Call | None = None
-        self.tokens = batch.numel()
+        self.tokens, self.length = batch.numel(), batch.shape[1]
         self._model, self._batch, self._depth = model, batch, depth
         self._calls: SimpleQueue[Call | Exception | None] = SimpleQueue()
         self._outputs: SimpleQueue[Any] = SimpleQueue()
