@@ -133,7 +133,7 @@ def _result(source: Source, plan: Plan, options: Options, calibration: Calibrati
         format=options.format,
         group_size=plan.grid.group_size,
         linears=len(plan.linears),
-        quantized_share=count / (count + sum(source.specs[name].count for name in plan.copies)),
+        quantized_share=count / (count + sum(source.specs[name].numel for name in plan.copies)),
         bits_per_weight=8 * sum(spec.nbytes for spec in specs) / count,
         size_bytes=sum(spec.nbytes for spec in plan.layout.values()),
         left=left,

@@ -31,7 +31,8 @@ def _with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
         about = option.metadata
         info = typer.Option(flag(option.name), help=about["help"], metavar=about["metavar"])
         info.rich_help_panel, info.case_sensitive = about["panel"], False
-        annotation = Annotated[about["flag_type"] or option.type, info]  # type: ignore[valid-type]
+        kind = about["flag_type"] or option.type
+        annotation = Annotated[kind, info]  # type: ignore[valid-type]
         default = None if option.default == () else option.default
         flags.append(
             inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +40,7 @@ class _Seen(BaseException):
 
 
 class Gathering:
-    """One block's turn. `report` is told what share of the running has just been done."""
+    """One block's turn. `halved` is as for `Watch`, and `report` is told what share of the running has been done."""
 
     def __init__(
         self,
@@ -49,11 +48,11 @@ class Gathering:
         block: nn.Module,
         linears: Sequence[Linear],
         device: torch.device,
-        autocast: bool,
+        halved: bool,
         report: Callable[[float], None],
     ) -> None:
         self._model, self._block, self._linears, self._device = model, block, linears, device
-        self._autocast, self._report = autocast, report
+        self._halved, self._report = halved, report
         self._slots: dict[Slot, list[Linear]] = {}
         for linear in linears:
             self._slots.setdefault(linear.slot, []).append(linear)
@@ -92,14 +91,14 @@ class Gathering:
             yield stage
         if rest or not stages:
             yield from self._in_shares(sources, rest, part=0)
-        watch = Watch(self._model, self._linears, lambda slot, x: None, self._rounded)
+        watch = self._watch(lambda slot, x: None, self._rounded)
         for twin in twins:
             self._run(twin, watch, last=True)
             self._report(part / len(twins))
 
     def adopt(self, linear: Linear, weight: Quantized) -> None:
         """Give the quantized model, if there is one, a solved weight."""
-        if self._rounded is not None:
+        if self._rounded is not None and not linear.rearranged:
             if linear.parameter not in self._rounded:
                 self._rounded[linear.parameter] = linear.stored(self._model).clone()
             linear.cut(self._rounded[linear.parameter]).copy_(weight.dequantize())
@@ -121,6 +120,7 @@ class Gathering:
 
     def _gather(self, forwards: Sequence[Forward], slots: list[Slot], *, last: bool, part: float) -> list[Group]:
         """The groups of `slots`, in the order that the block uses them, and then those that it never does."""
+        wanted = set(slots)
         groups: dict[Slot, Group] = {}
         readers = WeakIdKeyDictionary()  # for each input still alive: its group, and its version when it was read
 
@@ -129,15 +129,16 @@ class Gathering:
             groups[slot].linears += self._slots[slot]
 
         def see(slot: Slot, x: Tensor) -> None:
+            if slot not in wanted:
+                return
             if slot not in groups:
                 group, version = readers.get(x, (None, None))
                 join(slot, group if version == x._version else None)
             if groups[slot].slot == slot:
                 readers[x] = groups[slot], x._version
-                with torch.autocast(self._device.type, enabled=False):
-                    groups[slot].add(self._as_rows(x), forward)
+                groups[slot].add(self._as_rows(x), forward)
 
-        watch = Watch(self._model, (self._slots[slot][0] for slot in slots), see)
+        watch = self._watch(see)
         tokens = sum(forward.tokens for forward in forwards)
         for forward in forwards:
             self._run(forward, watch, last=last)
@@ -160,16 +161,19 @@ class Gathering:
                     raise _Seen
 
         with suppress(_Seen):
-            self._run(forward, Watch(self._model, self._linears, see, rounded), last=last)
+            self._run(forward, self._watch(see, rounded), last=last)
         return found
+
+    def _watch(self, see: Callable[[Slot, Tensor], None], rounded: dict[str, Tensor] | None = None) -> Watch:
+        return Watch(self._model, self._linears, see, rounded, self._halved)
 
     def _run(self, forward: Forward, watch: Watch, *, last: bool) -> None:
         assert forward.call is not None
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast, cache_enabled=False), watch:
-            output: Any = forward.call.run(self._block, last=last)
+        with watch:
+            output = forward.call.run(self._block, last=last)
         if last:
             forward.resume(output)
 
     def _as_rows(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        return rows.bfloat16() if self._autocast else rows
+        return rows.bfloat16() if self._halved else rows

@@ -86,7 +86,7 @@ class Pipeline:
 
     def _round(self, linears: list[Linear]) -> Iterator[tuple[Linear, Quantized]]:
         for linear in linears:
-            yield linear, rtn(linear.weight(self.skeleton.model)[None], self.plan.grid)[0]
+            yield linear, rtn(linear.weight(self.skeleton)[None], self.plan.grid)[0]
             self.progress.advance(linear.count)
 
     def _calibrate(
@@ -94,13 +94,13 @@ class Pipeline:
     ) -> Iterator[tuple[Linear, Quantized]]:
         skeleton, linears = self.skeleton, self.plan.blocks[index]
         work = sum(linear.count for linear in linears) / 2  # half for running the block, half for solving
-        autocast = self.options.dtype == "auto" and skeleton.dtype == torch.float32 != fast_float(self.device)
+        halved = self.options.dtype == "auto" and skeleton.dtype == torch.float32 != fast_float(self.device)
         gathering = Gathering(
             skeleton.model,
             skeleton.blocks[index],
             linears,
             self.device,
-            autocast,
+            halved,
             report=lambda share: self.progress.advance(share * work),
         )
         for groups in gathering.from_both(sources, twins) if twins else gathering.from_source(sources):
@@ -112,12 +112,12 @@ class Pipeline:
 
     def _solve(self, groups: list[Group]) -> Iterator[tuple[Linear, Quantized]]:
         """Each group's linears are stacked into one matrix, and the groups into one batch."""
-        model, grid = self.skeleton.model, self.plan.grid
+        grid = self.plan.grid
         inputs = Statistics.join([group.inputs.finish() for group in groups])
         self._check(groups, inputs)
         metric, drift = factorize(inputs, grid), inputs.drift
         del inputs
-        weight = torch.cat([linear.weight(model) for group in groups for linear in group.linears])
+        weight = torch.cat([linear.weight(self.skeleton) for group in groups for linear in group.linears])
         weight = weight.unflatten(0, (len(groups), -1))
         solved = gptq(weight if drift is None else aim_at_source(weight, drift, metric), metric, grid)
 

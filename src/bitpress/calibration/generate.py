@@ -23,7 +23,7 @@ def answer(
     prompts: list[list[int]], skeleton: Skeleton, options: Options, device: torch.device, progress: Progress
 ) -> list[list[int]]:
     """Each prompt with `options.generate` more tokens."""
-    needed = sum(spec.count for spec in skeleton.source.specs.values()) * skeleton.dtype.itemsize
+    needed = sum(spec.numel for spec in skeleton.source.specs.values()) * skeleton.dtype.itemsize
     room = {place: int(total_memory(place) * WEIGHTS_SHARE) for place in (device, torch.device("cpu"))}
     shares, rest = [], needed
     for place, size in [*room.items(), ("disk", needed)]:

@@ -13,12 +13,12 @@ class Spec(NamedTuple):
     dtype: torch.dtype
 
     @property
-    def count(self) -> int:
+    def numel(self) -> int:
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        return self.count * self.dtype.itemsize
+        return self.numel * self.dtype.itemsize
 
 
 SAFETENSORS_TYPES = {

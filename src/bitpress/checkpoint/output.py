@@ -50,8 +50,8 @@ class Output:
         self._refuse_foreign_files()
         if needed_bytes > (free := shutil.disk_usage(self.folder).free):
             raise BitpressError(
-                f"The output needs {needed_bytes / 1e6:,.1f} MB, but the disk of {self.folder} has {free / 1e6:,.1f} MB "
-                "free. Make room, or choose another folder."
+                f"The output needs {needed_bytes / 1e6:,.1f} MB, but the disk of {self.folder} has "
+                f"{free / 1e6:,.1f} MB free. Make room, or choose another folder."
             )
         self.staging.mkdir()
 

@@ -37,7 +37,7 @@ class Source:
         weights: Counter[torch.dtype] = Counter({torch.bfloat16: 0})
         for name, spec in stored.items():
             if spec.dtype in FLOATS and len(spec.shape) > 1 and name.endswith(("weight", "proj")):
-                weights[spec.dtype] += spec.count
+                weights[spec.dtype] += spec.numel
         self.dtype = weights.most_common(1)[0][0]
         """The type of most weights, and the one that encoded weights are decoded to."""
         self._encoded, consumed = encodings.find(stored, quantization)

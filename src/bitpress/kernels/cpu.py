@@ -189,7 +189,7 @@ def _sweep(
 @_kernel
 def _pack(words: Array, codes: Array, bits: int) -> None:
     for task in prange(len(words)):
-        word = np.int64(task)
+        word: Any = np.int64(task)  # Numba's parallel index is unsigned
         for index in range(word * 32 // bits, min(len(codes), (word * 32 + 31) // bits + 1)):
             shift = index * bits - word * 32  # negative for a field that began in the word before
             left, right = max(shift, 0), max(-shift, 0)

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from . import reference
 
-Pointer = tl.tensor
-
 SEARCH_TILE = (32, 64)  # inputs, outputs
 SWEEP_OUTPUTS = 16  # narrow tiles: a sweep is a chain of dependent steps, so it needs many programs
 PACK_COLUMNS = 512
@@ -65,11 +63,11 @@ def _nearest(values: tl.tensor, scale: tl.tensor, zero: tl.tensor, top: tl.tenso
 
 @triton.jit
 def best_candidate_kernel(
-    best: Pointer,
-    values: Pointer,
-    weights: Pointer,
-    scales: Pointer,
-    zeros: Pointer,
+    best: tl.tensor,
+    values: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
     top: tl.tensor,
     outputs: tl.tensor,
     INPUTS: tl.constexpr,
@@ -100,13 +98,13 @@ def best_candidate_kernel(
 
 @triton.jit
 def sweep_kernel(
-    codes: Pointer,
-    error: Pointer,
-    weight: Pointer,
-    target: Pointer,
-    feed_transposed: Pointer,
-    scales: Pointer,
-    zeros: Pointer,
+    codes: tl.tensor,
+    error: tl.tensor,
+    weight: tl.tensor,
+    target: tl.tensor,
+    feed_transposed: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
     top: tl.tensor,
     outputs: tl.tensor,
     INPUTS: tl.constexpr,
@@ -134,7 +132,7 @@ def sweep_kernel(
 
 @triton.jit
 def pack_kernel(
-    words: Pointer, codes: Pointer, count: tl.tensor, columns: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr
+    words: tl.tensor, codes: tl.tensor, count: tl.tensor, columns: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     word = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)

@@ -10,19 +10,19 @@ from ..devices import fast_float
 QUERIES = 64  # per step: the scores stay in cache, and little is computed above the diagonal
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, halved: bool = False, **kwargs: Any) -> Tensor:
     """A stand-in for `scaled_dot_product_attention`, which it calls for all but the plain causal case."""
     plain = not args and kwargs.get("is_causal") and kwargs.get("attn_mask") is None and not kwargs.get("dropout_p")
-    suited = value.is_cpu and value.dtype == fast_float(value.device) == torch.bfloat16 and query.dim() == 4
+    suited = value.is_cpu and (halved or value.dtype == fast_float(value.device) == torch.bfloat16) and query.dim() == 4
     if not (plain and suited and QUERIES < query.shape[2] == key.shape[2] and key.shape[1] == value.shape[1]):
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, *args, **kwargs)
 
     batch, heads, length, width = query.shape
     # Softmax ignores a shift of all keys, and without their mean the scores are small enough for 16 bits.
-    keys = (key - key.mean(2, keepdim=True)).to(value.dtype).flatten(0, 1).contiguous()
-    values = value.flatten(0, 1).contiguous()
-    queries = (query * (kwargs.get("scale") or width**-0.5)).to(value.dtype)
-    future = value.new_full((QUERIES, QUERIES), -torch.inf).triu(1)
+    keys = (key - key.mean(2, keepdim=True)).bfloat16().flatten(0, 1).contiguous()
+    values = value.bfloat16().flatten(0, 1).contiguous()
+    queries = (query * (kwargs.get("scale") or width**-0.5)).bfloat16()
+    future = values.new_full((QUERIES, QUERIES), -torch.inf).triu(1)
     output = value.new_empty(batch, length, heads, value.shape[3]).transpose(1, 2)  # the layout that callers want next
     for start in range(0, length, QUERIES):
         stop = min(start + QUERIES, length)

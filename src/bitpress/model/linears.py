@@ -21,6 +21,9 @@ NOT_LINEAR = "not a plain linear"
 CONVERTED = "rearranged on loading"
 
 _ROUTER = re.compile(r"\.(router\b|\w*_expert_gate\.|(gate|wg)\.)")
+# Conversion steps that leave each row of a matrix whole, so that its input is still that of the loaded parameter.
+_MOVES_OUTPUTS = {("Chunk", 0), ("Split", 0), ("Concatenate", 0), ("Interleave", 0), ("PermuteForRope", None)}
+_STACKS_EXPERTS = {"MergeModulelist", "Concatenate", "Transpose"}
 _STACKED_PARTS = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "gate_proj": ("gate_proj",),
@@ -51,6 +54,8 @@ class Linear:
     """The slice of outputs, where gate and up share a parameter."""
     stacked_bias: str | None = None
     """The parameter with every expert's bias, which is cut up along with the weights."""
+    rearranged: bool = False
+    """The parameter has the same input but other rows, so the weight has to come from `origin`."""
 
     @property
     def slot(self) -> Slot:
@@ -64,8 +69,9 @@ class Linear:
     def is_expert(self) -> bool:
         return self.expert is not None or fused_name(self.name).endswith("experts")
 
-    def weight(self, model: nn.Module) -> Tensor:
-        return self.cut(self.stored(model))
+    def weight(self, skeleton: Skeleton) -> Tensor:
+        stored = self.stored(skeleton.model)
+        return skeleton.source.read([self.origin])[self.origin].to(stored) if self.rearranged else self.cut(stored)
 
     def stored(self, model: nn.Module) -> Tensor:
         return model.get_parameter(self.parameter).detach()
@@ -96,33 +102,33 @@ class Left:
 
 
 def find_linears(skeleton: Skeleton) -> tuple[list[Linear], list[Left]]:
-    linears: list[Linear] = []
+    linears: dict[str, Linear] = {}
     left: list[Left] = []
-    tied = {name for pair in skeleton.model.all_tied_weights_keys.items() for name in pair}
-    for path, module in skeleton.model.named_modules():
-        for attribute, parameter in module.named_parameters(recurse=False):
-            name = f"{path}.{attribute}".lstrip(".")
-            origins, block = skeleton.origins.get(name), skeleton.block_of(name)
-            stacked = parameter.dim() == 3 and attribute in _STACKED_PARTS
-            if origins is None or (
-                parameter.dim() != 2 and not (parameter.dim() == 3 and "expert" in path) and not stacked
-            ):
-                continue
-            reason = _reason_to_leave(skeleton, name, module, stacked) or (SHARED if name in tied else None)
-            if reason is None and block is not None:
-                found = list((_experts if stacked else _dense)(skeleton, name, block, module))
-                linears += found
-                reason = None if found else CONVERTED
-            if reason is not None:
-                own = len(origins) == 1 and (name not in skeleton.model.all_tied_weights_keys)
-                disk = origins[0].name if own else name
-                left.append(Left(_module_name(disk), _module_name(name), parameter.numel(), reason))
+    ties = skeleton.model.all_tied_weights_keys
+    tied = {*ties, *ties.values()}
+    for name, parameter in skeleton.model.named_parameters(remove_duplicate=False):
+        path, _, attribute = name.rpartition(".")
+        stacked = parameter.dim() == 3 and attribute in _STACKED_PARTS
+        is_matrix = parameter.dim() == 2 or stacked or (parameter.dim() == 3 and "expert" in path)
+        if name not in skeleton.origins or not is_matrix or attribute.endswith("bias"):
+            continue
+        module, block = skeleton.model.get_submodule(path), skeleton.block_of(name)
+        reason = _reason_to_leave(skeleton, name, module, stacked) or (SHARED if name in tied else None)
+        if reason is None and block is not None:
+            found = list((_experts if stacked else _dense)(skeleton, name, block, module))
+            linears |= {linear.name: linear for linear in found if linear.name not in linears}
+            reason = None if found else CONVERTED
+        if reason is not None:
+            first, *others = skeleton.origins[name]
+            borrowed = name in ties and first in skeleton.origins.get(ties[name], ())
+            disk = name if others or borrowed else first.name
+            left.append(Left(_module_name(disk), _module_name(name), 0 if borrowed else parameter.numel(), reason))
 
     claimed = {origin.name for origins in skeleton.origins.values() for origin in origins}
     for name, spec in skeleton.source.specs.items():
         if name not in claimed and len(spec.shape) in (2, 3) and spec.dtype.is_floating_point:
-            left.append(Left(_module_name(name), _module_name(name), spec.count, UNUSED))
-    return linears, left
+            left.append(Left(_module_name(name), _module_name(name), spec.numel, UNUSED))
+    return list(linears.values()), left
 
 
 def _reason_to_leave(skeleton: Skeleton, name: str, module: nn.Module, stacked: bool) -> str | None:
@@ -145,12 +151,25 @@ def _reason_to_leave(skeleton: Skeleton, name: str, module: nn.Module, stacked: 
 
 
 def _dense(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> Iterator[Linear]:
-    origin, *others = skeleton.origins[name]
-    if origin.part is None and not others and origin.name.endswith(".weight"):
-        transposed = isinstance(module, Conv1D)
+    """The source's own matrices are what engines read, even where transformers splits or joins them on loading."""
+    origins, transposed = skeleton.origins[name], isinstance(module, Conv1D)
+    for origin in origins:
+        if not (origin.name.endswith(".weight") and origin.steps <= (set() if transposed else _MOVES_OUTPUTS)):
+            return
+    for origin in origins:
         outputs, inputs = skeleton.source.specs[origin.name].shape[:: -1 if transposed else 1]
         disk = _module_name(origin.name)
-        yield Linear(disk, _module_name(name), block, (outputs, inputs), origin.name, name, transposed=transposed)
+        yield Linear(
+            disk,
+            _module_name(name),
+            block,
+            (outputs, inputs),
+            origin.name,
+            name,
+            None,
+            transposed,
+            rearranged=origin.part is not None,
+        )
 
 
 def _experts(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> Iterator[Linear]:
@@ -165,9 +184,9 @@ def _experts(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> It
     origins = skeleton.origins[name]
     separate = {(_expert_index(origin), origin.part): origin.name for origin in origins}
     one_by_one = separate.keys() == {(expert, part) for expert in range(count) for part in range(len(parts))}
-    if one_by_one and any(skeleton.source.specs[origin.name].shape != shape for origin in origins):
-        return
-    if not one_by_one and len(origins) > 1:
+    plain = {step for step, _ in origins[0].steps} <= _STACKS_EXPERTS
+    plain &= all(skeleton.source.specs[origin.name].shape == shape for origin in origins)
+    if not (plain if one_by_one else len(origins) == 1):
         return
     stem, _, last = _module_name(origins[0].name).rpartition(".")
     bias = f"{name}_bias" if f"{name}_bias" in skeleton.origins and not one_by_one else None

@@ -25,6 +25,8 @@ from transformers.utils.logging import set_tqdm_hook
 from ..checkpoint.source import Source
 from ..errors import BitpressError, listing
 
+_MEDIA = re.compile(r"\b(vision|visual|image|audio|speech)[_.]")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -33,6 +35,8 @@ class Origin:
     name: str
     part: int | None = None
     """Which of a conversion rule's inputs it is (0 for gate, 1 for up); None if it is loaded as it is."""
+    steps: frozenset[tuple[str, int | None]] = frozenset()
+    """The rule's operations, each with the dimension that it works along."""
 
 
 class Skeleton:
@@ -50,7 +54,7 @@ class Skeleton:
         self._towers = tuple(
             f"{name}."
             for module, name in self._names.items()
-            if name and isinstance(module, transformers.PreTrainedModel) and stack not in module.modules()
+            if (isinstance(module, transformers.PreTrainedModel) and stack not in module.modules())
         )
         self.origins = self._find_origins()
         """For each parameter and stored buffer, where it comes from. Tied parameters share their origins."""
@@ -62,7 +66,8 @@ class Skeleton:
 
     @property
     def context(self) -> int | None:
-        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or None
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return positions if positions and positions > 0 else None
 
     @property
     def vocabulary(self) -> int:
@@ -74,7 +79,7 @@ class Skeleton:
 
     def in_tower(self, name: str) -> bool:
         """Whether it is part of a vision or audio model, which text never reaches."""
-        return name.startswith(self._towers)
+        return name.startswith(self._towers) or (self.block_of(name) is None and _MEDIA.search(name) is not None)
 
     def in_head(self, name: str) -> bool:
         return self.head is not None and name.startswith(self._names[self.head] + ".")
@@ -104,16 +109,12 @@ class Skeleton:
                 f"{listing(failed)} cannot be built from the source's tensors, whose shapes do not fit config.json."
             )
 
-    def release(self, parameters: Iterable[str]) -> None:
-        for name in parameters:
-            owner, _, attribute = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), attribute, self._empty[name])
-
     def release_block(self, block: int) -> None:
-        self.release(self._parts.get(block, ()))
+        self._release(self._parts.get(block, ()))
 
     def release_embeddings(self) -> None:
-        self.release(f"{self._names[module]}.weight" for module in self._stem_embeddings())
+        if isinstance(embeddings := self.model.get_input_embeddings(), nn.Embedding):
+            self._release([f"{self._names[embeddings]}.weight"])
 
     def compute_buffers(self, device: torch.device) -> None:
         """Make the buffers that checkpoints do not hold, such as rotary frequencies, as `from_pretrained` would."""
@@ -140,14 +141,18 @@ class Skeleton:
         finally:
             stack._modules = every
 
-    def _stem_embeddings(self) -> list[nn.Module]:
-        embeddings = self.model.get_input_embeddings()
-        return [embeddings] if isinstance(embeddings, nn.Embedding) else []
+    def _release(self, parameters: Iterable[str]) -> None:
+        for name in parameters:
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, self._empty[name])
 
     def _find_stack(self) -> nn.ModuleList:
         """The decoder's largest list of modules."""
-        stacks = [module for module in self.model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-        stacks = stacks or [module for module in self._names if isinstance(module, nn.ModuleList)]
+        lists = [
+            part for part, name in self._names.items() if isinstance(part, nn.ModuleList) and not _MEDIA.search(name)
+        ]
+        decoder = set(self.model.get_decoder().modules())
+        stacks = [stack for stack in lists if stack in decoder] or lists
         stack = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters() if p.dim() > 1), default=None)
         if not stack:
             raise BitpressError(
@@ -171,9 +176,10 @@ class Skeleton:
                 origins.setdefault(target, []).append(Origin(name))
                 continue
             rule = by_pattern[pattern]
+            steps = frozenset((type(step).__name__, getattr(step, "dim", None)) for step in rule.operations)
             for other in rule.target_patterns:  # a rule may split one tensor among several parameters
                 split = target.replace(rule.target_patterns[0], other)
-                origins.setdefault(split, []).append(Origin(name, rule.source_patterns.index(pattern)))
+                origins.setdefault(split, []).append(Origin(name, rule.source_patterns.index(pattern), steps))
         ties = self.model.all_tied_weights_keys.items()
         for name, other in [*((second, first) for first, second in ties), *ties]:
             if name not in origins and other in origins:

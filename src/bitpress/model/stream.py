@@ -120,7 +120,7 @@ def _hand_over(block: int, *args: Any, **kwargs: Any) -> Any:
 
 
 def _cannot_run(where: str, error: Exception) -> BitpressError:
-    reason = (str(error).strip() or "no message").splitlines()[0][:300]
+    reason = (str(error).strip() or "no message").splitlines()[0][:300].rstrip(".")
     return BitpressError(
         f"The model cannot be run one layer at a time: {where} raised {type(error).__name__}: {reason}. "
         "--method rtn does not run the model."

@@ -26,6 +26,8 @@ class Watch(TorchFunctionMode):
     """While entered, calls `see(slot, input)` before each product with one of `linears`.
 
     `substitutes` are multiplied in place of the parameters that they are keyed by, and have the same shapes.
+    With `halved`, a float32 model does these products and its attention in bfloat16. Unlike autocast, which some
+    models cannot run under, that changes the type of nothing that the model sees.
     """
 
     def __init__(
@@ -34,28 +36,37 @@ class Watch(TorchFunctionMode):
         linears: Iterable[Linear],
         see: Callable[[Slot, Tensor], None],
         substitutes: Mapping[str, Tensor] | None = None,
+        halved: bool = False,
     ) -> None:
         super().__init__()
-        self._model, self._see, self._substitutes = model, see, substitutes or {}
+        self._model, self._see, self._substitutes, self._halved = model, see, substitutes or {}, halved
         self._at = {linear.operand(linear.stored(model)).data_ptr(): linear for linear in linears}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.scaled_dot_product_attention:
+            return attention(*args, **kwargs, halved=self._halved)
         place = _PRODUCTS.get(func)
-        if place is not None and len(args) > place + 1 and (linear := self._at.get(args[place + 1].data_ptr())):
-            x, weight = args[place : place + 2]
-            self._report(linear, x, weight)
-            if (substitute := self._substitutes.get(linear.parameter)) is not None:
-                offset = weight.storage_offset() - linear.stored(self._model).storage_offset()
-                weight = substitute.as_strided(weight.shape, weight.stride(), offset)
-                args = (*args[: place + 1], weight, *args[place + 2 :])
-        elif func is nn.functional.scaled_dot_product_attention:
-            func = attention
-        return func(*args, **kwargs or {})
+        if place is None or len(args) < place + 2 or not (linear := self._at.get(args[place + 1].data_ptr())):
+            return func(*args, **kwargs)
+
+        x, weight = args[place : place + 2]
+        self._report(linear, x, weight)
+        if (substitute := self._substitutes.get(linear.parameter)) is not None:
+            offset = weight.storage_offset() - linear.stored(self._model).storage_offset()
+            args = (
+                *args[: place + 1],
+                substitute.as_strided(weight.shape, weight.stride(), offset),
+                *args[place + 2 :],
+            )
+        if self._halved and x.dtype == torch.float32 and not kwargs:
+            return func(*(arg if arg is None else arg.bfloat16() for arg in args)).float()
+        return func(*args, **kwargs)
 
     def _report(self, first: Linear, x: Tensor, weight: Tensor) -> None:
         if x.shape[-1] != first.shape[1]:
             return  # the weight is used the other way round
-        if weight.dim() == 2:
+        if weight.dim() == 2 or first.expert is None:
             self._see(first.slot, x)
             return
         # Every expert at once. Tokens that were not routed to an expert reach it as zeros.

@@ -1,0 +1,115 @@
+"""What must hold for any architecture. Run as a script, it tries every causal-LM class that transformers has."""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from tiny import decompress, logits, make_model, quantization_config, read_tensors, relative_error, token_rows
+
+import bitpress
+from bitpress.checkpoint.location import locate
+from bitpress.checkpoint.source import Source
+from bitpress.model.skeleton import Skeleton
+from bitpress.model.stream import paused
+
+CPU = torch.device("cpu")
+
+
+def hidden(output):
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+@torch.no_grad()
+def check_streaming(folder, auto):
+    """Every block, loaded alone, gives what it gives inside the model that `from_pretrained` loads."""
+    skeleton = Skeleton(Source(locate(folder, None)), torch.float32, trust_remote_code=False)
+    names = {module: name for name, module in skeleton.model.named_modules()}
+    whole = auto.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    batches, wanted, found = [token_rows(2, 24), token_rows(1, 13)], {}, {}
+    for index, block in enumerate(skeleton.blocks):
+        whole.get_submodule(names[block]).register_forward_hook(
+            lambda module, args, output, index=index: wanted.setdefault(index, []).append(hidden(output).clone())
+        )
+    for batch in batches:
+        whole(input_ids=batch, use_cache=False)
+
+    skeleton.compute_buffers(CPU)
+    skeleton.load(None, skeleton.source.read(skeleton.sources(None)), CPU)
+    with paused(skeleton.model, skeleton.blocks, batches) as forwards:
+        skeleton.release_embeddings()
+        for index, block in enumerate(skeleton.blocks):
+            skeleton.load(index, skeleton.source.read(skeleton.sources(index)), CPU)
+            for forward in (forward for forward in forwards if forward.call and forward.call.block == index):
+                output = forward.call.run(block, last=True)
+                found.setdefault(index, []).append(hidden(output).clone())
+                forward.resume(output)
+            skeleton.release_block(index)
+    assert wanted
+    torch.testing.assert_close(found, wanted)
+
+
+def check_output(folder, out):
+    """Decoded by compressed-tensors and put back as the source had them, 8-bit weights are the source's."""
+    source, decoded = read_tensors(folder), decompress(out)
+    packed = {name.removesuffix("_packed") for name in read_tensors(out) if name.endswith(".weight_packed")}
+    assert not {name.removesuffix(".weight") for name in packed} & set(quantization_config(out)["ignore"])
+    for name, wanted in source.items():
+        quantized = name in packed or name not in decoded
+        options = [decoded.pop(name)] if name in decoded else _restacked(name, decoded)
+        if quantized:
+            options += [option.mT for option in options if option.dim() > 1]
+            errors = [relative_error(option, wanted) for option in options if option.shape == wanted.shape]
+            assert min(errors) < 0.02, name
+        else:
+            assert torch.equal(options[0], wanted), name
+    assert not decoded
+
+
+def _restacked(name, decoded):
+    """A 3-D tensor of experts from its parts, with gate and up side by side, and alternating."""
+    kind = "bias" if name.endswith("bias") else "weight"
+    layer = r"layers\." + re.search(r"\.(\d+)\.", name)[1] + r"\b"
+    experts = "shared_experts" if "shared_experts" in name else "experts"
+
+    def stack(projection):
+        found = [key for key in decoded if re.search(rf"{layer}.*\.{experts}\.\d+\.{projection}\.{kind}$", key)]
+        return torch.stack([decoded.pop(key) for key in sorted(found, key=lambda key: int(key.split(".")[-3]))])
+
+    if re.search("gate_up|input_linear|fc1", name):
+        gate, up = stack("gate_proj"), stack("up_proj")
+        return [torch.cat([gate, up], 1), torch.stack([gate, up], 2).flatten(1, 2)]
+    return [stack(found[0] if (found := re.search("(gate|up)_proj", name)) else "down_proj")]
+
+
+def _try(kind, work):
+    auto = transformers.AutoModelForCausalLM
+    try:
+        model = make_model(kind, torch.float32)
+        assert logits(model).isfinite().all()
+        model.save_pretrained(work / "source")
+        assert logits(auto.from_pretrained(work / "source")).isfinite().all()
+    except Exception as error:
+        return "no tiny model", repr(error)
+    try:
+        options = {"scheme": "w8a16", "data": token_rows(), "log_level": "error"}
+        result = bitpress.quantize(work / "source", work / "out", **options)
+        check_streaming(work / "source", auto)
+        check_output(work / "source", work / "out")
+    except bitpress.BitpressError as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "FAILED", repr(error)
+    unseen = [name for name, tokens in result.starved.items() if not tokens and "experts" not in name]
+    return "ok", f"{result.quantized_share:.0%} quantized; left: {', '.join(result.left)}; never seen: {unseen[:2]}"
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for kind in sys.argv[1:] or transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        with tempfile.TemporaryDirectory() as work:
+            verdict, detail = _try(kind, Path(work))
+        print(f"{verdict}\t{kind}\t{' '.join(detail.split())[:240]}", flush=True)
