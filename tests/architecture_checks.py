@@ -51,7 +51,7 @@ def check_streaming(folder, auto):
     torch.testing.assert_close(found, wanted)
 
 
-def check_output(folder, out):
+def check_output(folder, out, tolerance=0.02):
     """Decoded by compressed-tensors and put back as the source had them, 8-bit weights are the source's."""
     source, decoded = read_tensors(folder), decompress(out)
     packed = {name.removesuffix("_packed") for name in read_tensors(out) if name.endswith(".weight_packed")}
@@ -62,7 +62,7 @@ def check_output(folder, out):
         if quantized:
             options += [option.mT for option in options if option.dim() > 1]
             errors = [relative_error(option, wanted) for option in options if option.shape == wanted.shape]
-            assert min(errors) < 0.02, name
+            assert min(errors) < tolerance, name
         else:
             assert torch.equal(options[0], wanted), name
     assert not decoded
@@ -72,7 +72,7 @@ def _restacked(name, decoded):
     """A 3-D tensor of experts from its parts, with gate and up side by side, and alternating."""
     kind = "bias" if name.endswith("bias") else "weight"
     layer = r"layers\." + re.search(r"\.(\d+)\.", name)[1] + r"\b"
-    experts = "shared_experts" if "shared_experts" in name else "experts"
+    experts = "shared_experts" if "shared_experts" in name else r"(experts|feed_forward)"
 
     def stack(projection):
         found = [key for key in decoded if re.search(rf"{layer}.*\.{experts}\.\d+\.{projection}\.{kind}$", key)]
@@ -81,7 +81,7 @@ def _restacked(name, decoded):
     if re.search("gate_up|input_linear|fc1", name):
         gate, up = stack("gate_proj"), stack("up_proj")
         return [torch.cat([gate, up], 1), torch.stack([gate, up], 2).flatten(1, 2)]
-    return [stack(found[0] if (found := re.search("(gate|up)_proj", name)) else "down_proj")]
+    return [stack(found[0] + "_proj" if (found := re.search("gate|up", name)) else "down_proj")]
 
 
 def _try(kind, work):

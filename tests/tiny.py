@@ -4,8 +4,6 @@ import json
 
 import torch
 import transformers
-from compressed_tensors.compressors import PackedQuantizationCompressor
-from compressed_tensors.quantization import QuantizationScheme
 from safetensors.torch import load_file
 
 VOCABULARY = 512
@@ -71,6 +69,8 @@ def make_model(kind="llama", dtype=torch.bfloat16, auto=transformers.AutoModelFo
     values = _shrunk(config_class()) | _SPECIAL.get(kind, {})
     if isinstance(changes.get("text_config"), dict):
         changes["text_config"] = values["text_config"] | changes["text_config"]
+    if depth := changes.get("num_hidden_layers"):
+        values |= {name: value[:depth] for name, value in values.items() if isinstance(value, list)}
     config = config_class(**values | changes)
     with torch.device("meta"):
         if sum(parameter.numel() for parameter in auto.from_config(config).parameters()) > 300e6:
@@ -121,6 +121,9 @@ def quantization_config(folder):
 
 def decompress(folder):
     """Every tensor of an output, with the packed ones decoded by the compressed-tensors library."""
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
     tensors = read_tensors(folder)
     scheme = QuantizationScheme(**quantization_config(folder)["config_groups"]["group_0"])
     for module in [name.removesuffix(".weight_packed") for name in tensors if name.endswith(".weight_packed")]:

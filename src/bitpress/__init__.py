@@ -9,6 +9,7 @@ from .result import Result
 if TYPE_CHECKING:
     from .api import quantize
 
+__version__ = "0.1.0"
 __all__ = ["BitpressError", "OptionError", "Options", "Result", "quantize"]
 
 

@@ -8,13 +8,12 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, cast
 
 import torch
 
-from . import devices
+from . import __version__, devices
 from .calibration import Calibration, prepare
 from .calibration.sources import DataSource, find_sources
 from .checkpoint.card import model_card
@@ -115,7 +114,7 @@ def _run(
     _write_configs(output.staging, source, plan)
     card = model_card(source.location, recipe, calibration.sources, result)
     (output.staging / "README.md").write_text(card, encoding="utf-8", errors="replace")
-    output.publish({"bitpress": version("bitpress"), **job, "fingerprint": fingerprint, "result": result.to_dict()})
+    output.publish({"bitpress": __version__, **job, "fingerprint": fingerprint, "result": result.to_dict()})
     return result
 
 

@@ -1,5 +1,6 @@
 """The command line. Its flags are made from `Options`, and torch is imported only when a command runs."""
 
+import atexit
 import gc
 import inspect
 import json
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from . import __version__
 from .errors import BitpressError, OptionError, listing
 from .options import Options, flag
 from .result import Result
@@ -44,9 +46,7 @@ def _with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"bitpress {version('bitpress')}")
+        print(f"bitpress {__version__}")
         raise typer.Exit
 
 
@@ -88,6 +88,7 @@ def _import_quantize(log_level: str) -> Callable[..., Result]:
     from .api import quantize
 
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or extension modules report their objects as leaked
     gc.enable()
     return quantize
 
@@ -120,5 +121,3 @@ def main() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(int(done.code or 0))
-    finally:
-        gc.unfreeze()

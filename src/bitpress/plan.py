@@ -71,6 +71,8 @@ def make_plan(skeleton: Skeleton, options: Options, dtype: torch.dtype, progress
     _check_format(linears, format, grid, options)
     if caveat := format.caveat(grid):
         progress.warn(caveat)
+    if options.format == "compressed-tensors" and (what := _beyond_transformers(linears, left, grid)):
+        progress.warn(f"transformers' own loader (5.27) cannot read {what}. Serve this output with vLLM or SGLang.")
 
     blocks: list[list[Linear]] = [[] for _ in skeleton.blocks]
     for linear in linears:
@@ -154,6 +156,20 @@ def _check_format(linears: list[Linear], format: Format, grid: IntGrid, options:
             f"--format {options.format} cannot hold {options.scheme} for {listing(misfits)}: both sides of a matrix "
             f"must be multiples of {multiple}. Use --format compressed-tensors, or --skip them."
         )
+
+
+def _beyond_transformers(linears: list[Linear], left: list[Left], grid: IntGrid) -> str | None:
+    """Sound outputs that it fails on, or worse, loads with random weights in their place."""
+    experts = [linear for linear in linears if linear.expert is not None]
+    if any(linear.origin != f"{linear.name}.weight" for linear in experts):
+        return "quantized experts of a model that stores them in 3-D tensors"
+    if any(linear.rearranged or (linear.transposed and linear.expert is None) for linear in linears):
+        return "quantized linears that it transposes or splits on loading"
+    if experts and not grid.symmetric:
+        return "asymmetric experts"
+    if any(fused_name(item.name).endswith("experts") for item in left if item.reason == SKIPPED):
+        return "experts that were left unquantized"
+    return None
 
 
 def _copies(skeleton: Skeleton, linears: list[Linear]) -> dict[str, str]:

@@ -50,4 +50,5 @@ class Result:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         data = values["data"] and DataUse(**values["data"])
-        return cls(**values | {"out": Path(values["out"]), "data": data})
+        typed: dict[str, Any] = {"out": Path(values["out"]), "data": data}
+        return cls(**values | typed)

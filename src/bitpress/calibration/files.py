@@ -1,7 +1,9 @@
 """Reads data files a piece at a time, whatever their size."""
 
+import codecs
 import csv
 import gzip
+import io
 import json
 import re
 import zlib
@@ -10,12 +12,12 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, AnyStr
 
 from ..errors import BitpressError
 from .rows import CONTENT_KEYS, BadRow
 
-MAX_ROW_CHARACTERS = 32 * 2**20
+MAX_ROW_LENGTH = 32 * 2**20
 MAX_NESTING = 100
 _PIECE = 2**16
 _LINES_ABOVE_HEADER = 20
@@ -43,21 +45,21 @@ def prompt_lines(path: Path, field: str | None) -> Iterator[Record]:
 
 def json_rows(path: Path, field: str | None) -> Iterator[Record]:
     """JSONL or one array, told apart by how the file begins rather than by its name."""
-    with _text(path) as file:
-        start = file.read(_PIECE)
+    with _bytes(path) as file:
+        start = file.peek(_PIECE).removeprefix(codecs.BOM_UTF8)
         # A line such as `[1, 2, 3]` is a row of ids, not the start of an array of rows.
-        if re.match(r"\s*\[\s*[^\s\d]", start) and not re.match(r"\s*\[.*\][ \t]*\n\s*\[", start):
-            yield from _array_rows(start, file, path)
+        if re.match(rb"\s*\[\s*[^\s\d]", start) and not re.match(rb"\s*\[.*\]\s*\n\s*\[", start):
+            yield from _array_rows(io.TextIOWrapper(file, encoding="utf-8-sig"), path)
             return
-        first_lines = (start + file.readline(MAX_ROW_CHARACTERS + 1)).removesuffix("\n").split("\n")
-        for number, line in enumerate(chain(first_lines, _lines(file, path, len(first_lines))), 1):
-            if line.strip():
-                yield f"line {number}", _parse(line, f"{path}, line {number}")
+        # As bytes, so that a line cut in the middle of a character is one bad row.
+        for number, line in enumerate(_lines(file, path), 1):
+            if line.removeprefix(codecs.BOM_UTF8).strip():
+                yield f"line {number}", _parse(line, path, number)
 
 
 def table_rows(path: Path, field: str | None) -> Iterator[Record]:
     wanted = {field.lower()} if field else set(CONTENT_KEYS)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
     with _text(path) as file:
         lines = _lines(file, path)
         above, delimiter, columns = _find_header(lines, wanted, path)
@@ -128,61 +130,69 @@ def _suffix(path: Path) -> str:
 
 
 @contextmanager
-def _text(path: Path) -> Iterator[IO[str]]:
+def _bytes(path: Path) -> Iterator[io.BufferedReader]:
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            yield file
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb", buffering=0) as file:
+            yield io.BufferedReader(file, 2**20)
     except UnicodeDecodeError as error:
-        if error.reason != "unexpected end of data":  # a log that was cut in the middle of a character
-            raise BitpressError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+        raise BitpressError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BitpressError(f"{path} is not a whole gzip file ({error}). Copy or compress it again.") from None
 
 
-def _lines(file: IO[str], path: Path, before: int = 0) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), before + 1):
-        _check_size(line, f"{path}, line {number}")
+@contextmanager
+def _text(path: Path) -> Iterator[IO[str]]:
+    with _bytes(path) as file:
+        yield io.TextIOWrapper(file, encoding="utf-8-sig")
+
+
+def _lines(file: IO[AnyStr], path: Path) -> Iterator[AnyStr]:
+    number = 1
+    while line := file.readline(MAX_ROW_LENGTH + 1):
+        if len(line) > MAX_ROW_LENGTH:
+            raise _too_long(f"{path}, line {number}")
         yield line
+        number += 1
 
 
-def _check_size(text: str, where: str) -> None:
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise BitpressError(f"{where}: a row may have {MAX_ROW_CHARACTERS:,} characters at most. Split or remove it.")
-
-
-def _parse(line: str, where: str) -> Any:
-    _check_size(line, where)
+def _parse(line: bytes, path: Path, number: int) -> Any:
     try:
         value = json.loads(line)
+        if line.count(b"[") + line.count(b"{") <= MAX_NESTING or not _is_too_deep(value):
+            return value
     except RecursionError:
-        raise _too_deep(where) from None
+        pass
+    except UnicodeDecodeError:
+        return BadRow("it is not UTF-8 text")
     except ValueError as error:
         return BadRow(f"it is not valid JSON ({getattr(error, 'msg', error)})")
-    _check_nesting(value, line, where)
-    return value
+    raise _too_deep(f"{path}, line {number}")
 
 
-def _check_nesting(value: Any, text: str, where: str) -> None:
-    if text.count("[") + text.count("{") <= MAX_NESTING:
-        return
+def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [
             item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
         ]
         if not containers:
-            return
+            return False
         level = list(chain.from_iterable(containers))
-    raise _too_deep(where)
+    return True
+
+
+def _too_long(where: str) -> BitpressError:
+    return BitpressError(f"{where}: a row may have {MAX_ROW_LENGTH:,} characters at most. Split or remove it.")
 
 
 def _too_deep(where: str) -> BitpressError:
     return BitpressError(f"{where}: a row may be nested {MAX_NESTING} levels deep at most. Flatten or remove it.")
 
 
-def _array_rows(text: str, file: IO[str], path: Path) -> Iterator[Record]:
-    """The elements of one JSON array, of which `text` is the start and `file` the rest."""
-    decode = json.JSONDecoder().raw_decode
+def _array_rows(file: IO[str], path: Path) -> Iterator[Record]:
+    decode, text = json.JSONDecoder().raw_decode, file.readline(_PIECE)
+    while text.isspace():
+        text += file.readline(_PIECE)
     counted, at, line, number = 0, text.index("[") + 1, 1, 0
     while True:
         at = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
@@ -204,15 +214,18 @@ def _array_rows(text: str, file: IO[str], path: Path) -> Iterator[Record]:
             if len(text) - getattr(error, "pos", 0) > 16 and not message.startswith("Unterminated"):
                 raise BitpressError(f"{path}, {where}: not valid JSON ({message}). Mend that row.") from None
             text, at, counted = text[at:], 0, 0
-            _check_size(text, f"{path}, {where}")
+            if len(text) > MAX_ROW_LENGTH:
+                raise _too_long(f"{path}, {where}") from None
             if more := file.read(max(_PIECE, len(text))):
                 text += more
                 continue
             if text:
                 yield where, BadRow("the file ends in the middle of it")
             return
-        _check_size(text[at:end], f"{path}, {where}")
-        _check_nesting(value, text[at:end], f"{path}, {where}")
+        if end - at > MAX_ROW_LENGTH:
+            raise _too_long(f"{path}, {where}")
+        if text.count("[", at, end) + text.count("{", at, end) > MAX_NESTING and _is_too_deep(value):
+            raise _too_deep(f"{path}, {where}")
         at, number = end, number + 1
         yield where, value
 

@@ -39,13 +39,31 @@ def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
     peaks, sums = _column_peaks_and_sums(halves, ordinary)
     total += torch.from_numpy(sums.sum(0))
     step = np.maximum(peaks.max(0), np.float32(1e-30)) / np.float32(127)
-    small = torch.empty(rows.shape, dtype=torch.int8)
+    # A few lengths only, because oneDNN compiles a product anew for each.
+    small = torch.empty(len(rows) + -len(rows) % ROWS_PER_TASK, len(gram), dtype=torch.int8)
+    small[len(rows) :] = 0
     _to_int8(small.numpy(), halves, ordinary, 1 / step)
     for down, across in reference.strips(len(gram)):
         products = torch._int_mm(small[:, down].T, small[:, across])
         _add_scaled(gram.numpy(), products.numpy(), step, down.start)
     if not ordinary.all():
         reference.add_moments(gram, total, rows[torch.from_numpy(~ordinary)])
+
+
+def cholesky(matrices: Tensor) -> Tensor:
+    """In strips, nearly all of it as matrix products: twice as fast as LAPACK on the small matrices of experts."""
+    width = matrices.shape[1]
+    height = 64 if width <= 2048 else 128
+    failed = torch.zeros(len(matrices), dtype=torch.bool)
+    for start in range(0, width, height):
+        above, strip = matrices[:, :start, start:], matrices[:, start : start + height, start:]
+        strip.baddbmm_(above[:, :, :height].mT, above, alpha=-1)
+        lower, info = torch.linalg.cholesky_ex(strip[:, :, :height])
+        inverse = torch.linalg.solve_triangular(lower, torch.eye(lower.shape[1], dtype=lower.dtype), upper=False)
+        strip[:, :, height:], strip[:, :, :height] = inverse @ strip[:, :, height:], lower.mT
+        matrices[:, start : start + height, :start] = 0
+        failed |= info != 0
+    return failed
 
 
 def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:

@@ -11,6 +11,8 @@ SEARCH_TILE = (32, 64)  # inputs, outputs
 SWEEP_OUTPUTS = 16  # narrow tiles: a sweep is a chain of dependent steps, so it needs many programs
 PACK_COLUMNS = 512
 
+cholesky = reference.cholesky
+
 
 def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
     """16-bit products on the tensor cores, summed in float32."""
@@ -139,7 +141,7 @@ def pack_kernel(
     packed = tl.zeros([WIDTH], tl.int64)
     for offset in tl.static_range(32 // BITS + (2 if 32 % BITS else 0)):
         index = word * 32 // BITS + offset
-        field = tl.load(codes + index * columns + n, (n < columns) & (index < count), 0).to(tl.int64)
+        field = tl.load(codes + index * columns + n, n < tl.where(index < count, columns, 0), 0).to(tl.int64)
         # Packed 8 bits too high, so that a field which began in the word before needs no negative shift.
         packed |= field << (index * BITS - word * 32 + 8)
     tl.store(words + word * columns + n, (packed >> 8).to(tl.int32), n < columns)

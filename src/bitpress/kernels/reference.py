@@ -24,6 +24,13 @@ def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
         gram[down, across].addmm_(rows[:, down].T, rows[:, across])
 
 
+def cholesky(matrices: Tensor) -> Tensor:
+    """Overwrite each symmetric `H` of a batch with the upper triangular `U` of `H = UᵀU`. Returns which had none."""
+    info = matrices.new_empty(len(matrices), dtype=torch.int32)
+    torch.linalg.cholesky_ex(matrices.mT, out=(matrices.mT, info))  # LAPACK's order of memory, so nothing is copied
+    return info != 0
+
+
 def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
     """For each output channel, the candidate with the least weighted squared rounding error: `[batch, out]`.
 

@@ -37,19 +37,20 @@ class Metric:
 
 
 def factorize(inputs: Statistics, grid: IntGrid) -> Metric:
+    """Works in the memory of `inputs.gram`, which for a wide layer is the largest thing that a run holds."""
     power = inputs.gram.diagonal(dim1=1, dim2=2)
     damped = power + _damping(inputs)
     order = _order(damped, grid.group_width(power.shape[1]))
     damped = damped.gather(1, order)
 
-    upper = _rows(inputs.gram, order)
-    for strip in upper.split(512, 1):  # in place: a wide layer's H is the largest thing in memory
+    upper = inputs.gram
+    for strip in upper.split(512, 2):
+        strip.copy_(_rows(strip, order))
+    for strip in upper.split(512, 1):
         strip.copy_(strip.gather(2, order[:, None].expand_as(strip)))
     upper.diagonal(dim1=1, dim2=2).copy_(damped)
-    info = order.new_empty(len(order), dtype=torch.int32)
-    torch.linalg.cholesky_ex(upper.mT, out=(upper.mT, info))
-
-    failed = (info != 0) | ~upper.diagonal(dim1=1, dim2=2).isfinite().all(1)
+    failed = kernels_for(upper.device).cholesky(upper)
+    failed |= ~upper.diagonal(dim1=1, dim2=2).isfinite().all(1)
     if failed.any():
         upper[failed] = damped[failed].sqrt().diag_embed()
     return Metric(order, upper, failed)
@@ -140,7 +141,9 @@ def _order(importance: Tensor, size: int) -> Tensor:
 def _rows(matrices: Tensor, index: Tensor) -> Tensor:
     """A contiguous copy in which matrix `b` has the rows `index[b]`."""
     offsets = torch.arange(len(index), device=index.device)[:, None] * matrices.shape[1]
-    return matrices.flatten(0, 1).contiguous().index_select(0, (index + offsets).flatten()).view(matrices.shape)
+    rows = matrices.flatten(0, 1)
+    rows = rows if rows.stride(-1) == 1 else rows.contiguous()
+    return rows.index_select(0, (index + offsets).flatten()).view(matrices.shape)
 
 
 def _backwards(start: int, stop: int, step: int) -> list[slice]:

@@ -105,7 +105,6 @@ def find_linears(skeleton: Skeleton) -> tuple[list[Linear], list[Left]]:
     linears: dict[str, Linear] = {}
     left: list[Left] = []
     ties = skeleton.model.all_tied_weights_keys
-    tied = {*ties, *ties.values()}
     for name, parameter in skeleton.model.named_parameters(remove_duplicate=False):
         path, _, attribute = name.rpartition(".")
         stacked = parameter.dim() == 3 and attribute in _STACKED_PARTS
@@ -113,7 +112,7 @@ def find_linears(skeleton: Skeleton) -> tuple[list[Linear], list[Left]]:
         if name not in skeleton.origins or not is_matrix or attribute.endswith("bias"):
             continue
         module, block = skeleton.model.get_submodule(path), skeleton.block_of(name)
-        reason = _reason_to_leave(skeleton, name, module, stacked) or (SHARED if name in tied else None)
+        reason = _reason_to_leave(skeleton, name, module, stacked) or (SHARED if name in skeleton.tied else None)
         if reason is None and block is not None:
             found = list((_experts if stacked else _dense)(skeleton, name, block, module))
             linears |= {linear.name: linear for linear in found if linear.name not in linears}

@@ -25,7 +25,7 @@ from transformers.utils.logging import set_tqdm_hook
 from ..checkpoint.source import Source
 from ..errors import BitpressError, listing
 
-_MEDIA = re.compile(r"\b(vision|visual|image|audio|speech)[_.]")
+_MEDIA = re.compile(r"\b(vision|visual|image|audio|speech|multi_modal|connector)[_.]")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Skeleton:
             for module, name in self._names.items()
             if (isinstance(module, transformers.PreTrainedModel) and stack not in module.modules())
         )
+        self.tied = {name for pair in self.model.all_tied_weights_keys.items() for name in pair}
         self.origins = self._find_origins()
         """For each parameter and stored buffer, where it comes from. Tied parameters share their origins."""
         self._check_complete()
@@ -94,7 +95,7 @@ class Skeleton:
     def load(self, block: int | None, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         state = dict(tensors)
         for name in self._parts.get(block, ()):
-            if name in self.model.all_tied_weights_keys and (first := self.origins[name][0]).part is None:
+            if name in self.tied and (first := self.origins[name][0]).part is None:
                 state[name] = tensors[first.name]
         config = LoadStateDictConfig(
             weight_mapping=self._rules,

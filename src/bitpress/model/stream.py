@@ -45,17 +45,20 @@ class _Abandoned(BaseException):
 class Forward(threading.Thread):
     """One batch on its way through the model. `call` is where it waits; None once it is past the last block."""
 
-    def __init__(self, model: nn.Module, batch: Tensor, depth: int) -> None:
+    def __init__(self, model: nn.Module, batch: Tensor, depth: int, scout: bool) -> None:
         super().__init__(daemon=True)
         self.call: Call | None = None
         self.tokens, self.length = batch.numel(), batch.shape[1]
-        self._model, self._batch, self._depth = model, batch, depth
+        self._model, self._batch, self._depth, self._scout = model, batch, depth, scout
         self._calls: SimpleQueue[Call | Exception | None] = SimpleQueue()
         self._outputs: SimpleQueue[Any] = SimpleQueue()
 
     def resume(self, output: Any) -> None:
-        self._outputs.put(output)
-        self._wait()
+        if self.call is not None and self.call.block == self._depth - 1 and not self._scout:
+            self.call = None  # one batch going on is enough to see whether the model loops back
+        else:
+            self._outputs.put(output)
+            self._wait()
 
     def run(self) -> None:
         # A thread that used several cores would keep a pool of workers of its own, and there can be hundreds of us.
@@ -94,7 +97,7 @@ def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -
         module.forward = partial(_hand_over, index)
     try:
         for batch in batches:
-            forwards.append(Forward(model, batch, len(blocks)))
+            forwards.append(Forward(model, batch, len(blocks), scout=not forwards))
             forwards[-1].start()
             forwards[-1]._wait()
         torch.set_num_threads(threads)

@@ -20,6 +20,7 @@ _PRODUCTS: dict[Any, int] = {
     **dict.fromkeys([Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm], 0),
     **dict.fromkeys([torch.addmm, torch.baddbmm], 1),
 }
+ROW_MULTIPLE = 32
 
 
 class Watch(TorchFunctionMode):
@@ -60,8 +61,8 @@ class Watch(TorchFunctionMode):
                 *args[place + 2 :],
             )
         if self._halved and x.dtype == torch.float32 and not kwargs:
-            return func(*(arg if arg is None else arg.bfloat16() for arg in args)).float()
-        return func(*args, **kwargs)
+            return _multiply(func, *(arg if arg is None else arg.bfloat16() for arg in args)).float()
+        return func(*args, **kwargs) if kwargs else _multiply(func, *args)
 
     def _report(self, first: Linear, x: Tensor, weight: Tensor) -> None:
         if x.shape[-1] != first.shape[1]:
@@ -73,3 +74,19 @@ class Watch(TorchFunctionMode):
         for rows, matrix in zip(x, weight, strict=False):
             if linear := self._at.get(matrix.data_ptr()):
                 self._see(linear.slot, rows[rows.any(-1)])
+
+
+def _multiply(product: Any, *operands: Any) -> Tensor:
+    """On a CPU, oneDNN compiles a bfloat16 product anew for each number of rows, which can take as long as the product.
+
+    Experts and ragged rows bring a new number every time, so round it up.
+    """
+    place = _PRODUCTS[product]
+    x, weight = operands[place : place + 2]
+    rows = x.shape[:-1].numel()
+    if not (x.is_cpu and x.dtype == torch.bfloat16 and rows % ROW_MULTIPLE and weight.dim() == 2) or (
+        place and operands[0].dim() > 1
+    ):
+        return product(*operands)
+    padded = torch.cat([x.reshape(rows, -1), x.new_zeros(-rows % ROW_MULTIPLE, x.shape[-1])])
+    return product(*operands[:place], padded, *operands[place + 1 :])[:rows].view(*x.shape[:-1], -1)

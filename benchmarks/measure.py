@@ -1,0 +1,70 @@
+"""What the benchmarks share: timing a whole process, and making models of any shape."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+BITPRESS = [sys.executable, "-m", "bitpress", "quantize"]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.megabytes:,.0f} MB"
+
+
+def measure(*command: object) -> Cost:
+    """Wall time and peak resident memory of one process.
+
+    A child starts with its parent's peak, so the command is started by a small process in between.
+    """
+    done = subprocess.run([sys.executable, __file__, *map(str, command)], stdout=subprocess.PIPE, check=True)
+    return Cost(*json.loads(done.stdout))
+
+
+def write_rows(path: Path, rows: list[list[int]]) -> Path:
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    return path
+
+
+def random_rows(path: Path, lengths: list[int], vocabulary: int) -> Path:
+    import torch
+
+    seeded = torch.Generator().manual_seed(0)
+    return write_rows(path, [torch.randint(vocabulary, (length,), generator=seeded).tolist() for length in lengths])
+
+
+def random_model(folder: Path, kind: str, device: str = "cpu", **sizes: int) -> Path:
+    """Heavy-tailed weights and a few outlier channels, as trained models have."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    with torch.device(device), torch.no_grad():
+        config = transformers.AutoConfig.for_model(kind, **sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter[::97] *= 8
+            else:
+                parameter *= (0.4 * torch.randn_like(parameter)).exp()
+    model.save_pretrained(folder)
+    return folder
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryFile("w+") as log:
+        began = time.perf_counter()
+        _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=log, stderr=log).pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(log.read()[-3000:])
+        print(json.dumps([time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6]))

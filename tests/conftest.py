@@ -1,0 +1,70 @@
+import itertools
+import os
+import shutil
+
+import pytest
+import torch
+import transformers
+from tiny import make_tokenizer, save_model, token_rows
+
+import bitpress
+from bitpress.pipeline import Pipeline
+
+transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama with a tokenizer. Tests that change it take `own_llama`."""
+    folder = save_model(tmp_path_factory.mktemp("models") / "llama", num_hidden_layers=2)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def own_llama(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "source")
+
+
+@pytest.fixture(scope="session")
+def moe(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("models") / "moe", "qwen3_moe", num_hidden_layers=2)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """`bitpress.quantize`, quiet, on the CPU, with a few random rows and into a new folder unless told otherwise."""
+    numbers = itertools.count()
+
+    def run(source, out=None, **options):
+        defaults = {"log_level": "error", "device": "cpu"}
+        if options.get("method") != "rtn":
+            defaults["data"] = token_rows()
+        return bitpress.quantize(source, out or tmp_path / f"out{next(numbers)}", **defaults | options)
+
+    return run
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Fills with the weights that the solver chose, before any format has seen them."""
+    weights, encode = {}, Pipeline._encode
+
+    def record(self, linear, weight):
+        weights[linear.name] = weight.dequantize().cpu()
+        return encode(self, linear, weight)
+
+    monkeypatch.setattr(Pipeline, "_encode", record)
+    return weights
+
+
+@pytest.fixture
+def python_with():
+    """The interpreter named by an environment variable, for checks against software that we do not depend on."""
+    return lambda variable: os.environ.get(variable) or pytest.skip(f"{variable} is not set")

@@ -1,0 +1,122 @@
+"""A format is right when somebody else's reader gets the numbers that the solver chose."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from tiny import decompress, load_quantized, logits, quantization_config, read_tensors, relative_error
+
+OUTSIDE = Path(__file__).parent / "outside"
+GRIDS = [
+    {"scheme": scheme, "group_size": 32, "asymmetric": asymmetric}
+    for scheme in ("w2a16", "w3a16", "w4a16", "w8a16")
+    for asymmetric in (False, True)
+] + [{"group_size": -1}, {"group_size": -1, "asymmetric": True}, {"signed_scales": True}, {"method": "rtn"}]
+
+
+@pytest.mark.parametrize("options", GRIDS, ids=str)
+def test_transformers_decodes_compressed_tensors_exactly(llama, run, computed, options):
+    model = load_quantized(run(llama, **options).out)
+    assert logits(model).isfinite().all()
+    assert len(computed) == 14
+    for name, weight in computed.items():
+        assert torch.equal(model.get_submodule(name).weight, weight.bfloat16()), name
+
+
+@pytest.mark.parametrize("options", [{}, {"skip": "*layers.0.self_attn*"}, {"effort": "best"}], ids=str)
+def test_transformers_loads_experts(moe, run, computed, options):
+    model = load_quantized(run(moe, **options).out)
+    experts = model.model.layers[1].mlp.experts
+    gate, up, down = (computed[f"model.layers.1.mlp.experts.5.{part}_proj"] for part in ("gate", "up", "down"))
+    assert torch.equal(experts.gate_up_proj[5], torch.cat([gate, up]).bfloat16())
+    assert torch.equal(experts.down_proj[5], down.bfloat16())
+
+
+@pytest.mark.parametrize("options", [{"skip": "*layers.0.mlp.experts*"}, {"asymmetric": True}], ids=str)
+def test_what_transformers_cannot_load_is_said_first_and_is_still_sound(moe, run, computed, options):
+    result = run(moe, **options)
+    assert any("transformers' own loader" in note for note in result.notes)
+    decoded = decompress(result.out)
+    assert all(torch.equal(decoded[f"{name}.weight"], weight.bfloat16()) for name, weight in computed.items())
+
+
+def fields(words, bits):
+    """The fields of each column of int32 words, by way of single bits."""
+    stream = np.unpackbits(words.T.contiguous().numpy().view(np.uint8), axis=1, bitorder="little")
+    return torch.from_numpy(stream.reshape(len(stream), -1, bits) @ 2 ** np.arange(bits)).T
+
+
+@pytest.mark.parametrize("options", GRIDS, ids=str)
+def test_gptq_format_follows_its_definition(llama, run, computed, options):
+    out = run(llama, format="gptq", **options).out
+    config, tensors = quantization_config(out), read_tensors(out)
+    assert config == json.loads((out / "quantize_config.json").read_text())
+    assert (config["sym"], config["desc_act"]) == (not options.get("asymmetric"), False)
+    assert len(computed) == 14
+    for name, weight in computed.items():
+        codes, zeros = (
+            fields(tensors[f"{name}.qweight"], config["bits"]),
+            fields(tensors[f"{name}.qzeros"].T, config["bits"]).T,
+        )
+        groups = tensors[f"{name}.g_idx"]
+        assert (zeros + 1 < 2 ** config["bits"]).all()  # or readers that add one to the whole word would carry
+        assert torch.equal(((codes - (zeros + 1)[groups]) * tensors[f"{name}.scales"][groups].float()).T, weight)
+
+
+def test_gptq_config_exempts_skipped_linears_in_both_spellings(llama, run):
+    rules = quantization_config(run(llama, format="gptq", skip="*.0.self_attn.k_proj").out)["dynamic"]
+
+    def skipped(name):
+        return any(re.match(rule.removeprefix("-:"), f"model.layers.{name}") for rule in rules)
+
+    assert all(map(skipped, ["0.self_attn.q_proj", "0.self_attn.qkv_proj"]))
+    assert not any(map(skipped, ["1.self_attn.q_proj", "1.self_attn.qkv_proj", "0.self_attn.o_proj"]))
+
+
+def test_both_formats_hold_the_same_weights_in_another_dtype(llama, run, computed):
+    out = run(llama, dtype="float16").out
+    assert json.loads((out / "config.json").read_text())["dtype"] == "float16"
+    decoded = decompress(out)
+    assert {tensor.dtype for tensor in decoded.values()} == {torch.float16}
+    assert all(torch.equal(decoded[f"{name}.weight"], weight.half()) for name, weight in computed.items())
+
+
+def test_autoround_decodes_the_gptq_format(llama, run, computed, python_with):
+    python, outputs = python_with("BITPRESS_AUTOROUND_PYTHON"), {}
+    for options in GRIDS:
+        out = run(llama, format="gptq", **options).out
+        outputs[out] = dict(computed)
+    subprocess.run([python, OUTSIDE / "autoround_decode.py", *outputs], check=True)
+    for out, weights in outputs.items():
+        torch.testing.assert_close(load_file(out.with_suffix(".decoded")), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "gptq"])
+def test_vllm_serves_what_transformers_does(run, computed, python_with, format):
+    python, name = python_with("BITPRESS_VLLM_PYTHON"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    out = run(name, data=None, samples=4, seq_len=512, format=format).out
+    text = "Gravity pulls water downhill, so rivers run from the mountains to the sea, carving valleys on their way."
+    ids = transformers.AutoTokenizer.from_pretrained(out)(text, return_tensors="pt").input_ids
+    done = subprocess.run(
+        [python, OUTSIDE / "vllm_scores.py", out, str(ids[0].tolist())], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    served = torch.tensor(json.loads(re.search("^scores: (.*)", done.stdout, re.MULTILINE)[1]))
+
+    @torch.no_grad()
+    def scores(model):
+        return model(ids).logits[0, :-1].float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    unquantized = scores(model)
+    model.load_state_dict({f"{name}.weight": weight for name, weight in computed.items()}, strict=False)
+    wanted = scores(load_quantized(out) if format == "compressed-tensors" else model)
+    print(f"mean gap {(served - wanted).abs().mean():.4f}; to the source {(served - unquantized).abs().mean():.4f}")
+    assert (served - wanted).abs().mean() < 0.06
+    assert relative_error(served, wanted) < 0.3 * relative_error(served, unquantized)

@@ -1,0 +1,128 @@
+"""Each device's kernels against the torch reference."""
+
+import os
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+import torch
+
+from bitpress.grids import IntGrid
+from bitpress.kernels import reference
+from bitpress.model.attention import attention
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+TARGETS = [("cuda", "cpu")] if INTERPRETED else [("cpu", "cpu"), pytest.param(("cuda", "cuda"), marks=pytest.mark.gpu)]
+SHAPES = [(1, 32, 64), (2, 24, 70), (1, 128, 5)]
+
+
+@pytest.fixture(params=TARGETS, ids="-on-".join)
+def target(request):
+    torch.manual_seed(0)
+    return import_module(f"bitpress.kernels.{request.param[0]}"), request.param[1]
+
+
+def on(device, *tensors):
+    return [tensor.to(device) for tensor in tensors]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("grid", [IntGrid(4, -1), IntGrid(2, -1, signed_scales=True), IntGrid(3, -1, symmetric=False)])
+def test_kernel_finds_the_best_candidate(target, shape, grid):
+    kernels, device = target
+    values, weights = torch.randn(shape), torch.rand(shape[:2])
+    scales, zeros = (part[:, ::5] for part in grid.fit(values, search=True))
+    found = kernels.best_candidate(*on(device, values, weights, scales, zeros), grid.top)
+    assert torch.equal(found.cpu(), reference.best_candidate(values, weights, scales, zeros, grid.top))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_kernel_sweeps(target, shape):
+    kernels, device = target
+    batch, inputs, outputs = shape
+    weight, feed = torch.randn(shape), 0.1 * torch.randn(batch, inputs, inputs)
+    scale = (0.2 + torch.rand(batch, outputs)) * torch.randn(batch, outputs).sign()
+    arguments = weight, weight + 0.1 * torch.randn(shape), feed, scale, torch.randint(1, 15, scale.shape).float()
+    codes, error = kernels.sweep(*on(device, *arguments), 15)
+    wanted_codes, wanted_error = reference.sweep(*arguments, 15)
+    assert torch.equal(codes.cpu(), wanted_codes)
+    torch.testing.assert_close(error.cpu(), wanted_error)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("shape", [(64, 600), (45, 3)])
+def test_kernel_packs(target, bits, shape):
+    kernels, device = target
+    codes = torch.randint(0, 2**bits, shape, dtype=torch.uint8)
+    assert torch.equal(kernels.pack(codes.to(device), bits).cpu(), reference.pack(codes, bits))
+
+
+@pytest.mark.skipif(INTERPRETED, reason="not a Triton kernel")
+@pytest.mark.parametrize("tokens", [3, 1000])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_kernel_sums_moments_despite_huge_tokens_and_channels(target, tokens, dtype):
+    kernels, device = target
+    rows = (torch.randn(tokens, 400) + 0.5) * torch.logspace(-2, 2, 400)
+    rows[0, :7], rows[:, 9] = 30000, 0
+    rows = rows.to(dtype)
+    gram, total = on(device, torch.zeros(400, 400), torch.zeros(400))
+    kernels.add_moments(gram, total, rows.to(device))
+    wanted = rows.double().T @ rows.double()
+    size = wanted.diag().sqrt().clamp_min(1e-9)
+    assert ((gram.cpu() - wanted).triu() / size / size[:, None]).abs().max() < 0.005
+    assert ((total.cpu() - rows.double().sum(0)) / size).abs().max() < 0.01
+
+
+@pytest.mark.skipif(INTERPRETED, reason="not a Triton kernel")
+@pytest.mark.parametrize("width", [40, 200])
+def test_kernel_factorizes_and_reports_failure(target, width):
+    kernels, device = target
+    rows = torch.randn(3, 2 * width, width)
+    gram = rows.mT @ rows
+    gram[1, 30, 30] = -1
+    upper = gram.clone().to(device)
+    assert kernels.cholesky(upper).tolist() == [False, True, False]
+    torch.testing.assert_close(upper.cpu()[::2], torch.linalg.cholesky(gram[::2], upper=True), atol=1e-3, rtol=1e-3)
+
+
+def test_triton_in_its_interpreter():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_kernel_"]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "20 passed" in done.stdout
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_triton_compiles(capability, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from bitpress.kernels import cuda
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    jobs = [
+        (cuda.best_candidate_kernel, ["*i64", *["*fp32"] * 4, "fp32", "i32"], [128, 56, *cuda.SEARCH_TILE]),
+        (cuda.sweep_kernel, ["*u8", *["*fp32"] * 6, "fp32", "i32"], [128, 128, cuda.SWEEP_OUTPUTS]),
+        *((cuda.pack_kernel, ["*i32", "*u8", "i32", "i32"], [bits, cuda.PACK_COLUMNS]) for bits in (3, 4)),
+    ]
+    for kernel, types, constants in jobs:
+        signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+        source = triton.compiler.ASTSource(
+            kernel, signature, dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
+        )
+        assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"]
+
+
+@pytest.mark.parametrize("length", [65, 200])
+def test_attention_equals_torchs_even_with_a_large_offset_in_the_keys(length):
+    torch.manual_seed(0)
+    query, key, value = (
+        torch.randn(2, 6, length, 32),
+        torch.randn(2, 2, length, 32) + 300,
+        torch.randn(2, 2, length, 16),
+    )
+    options = {"is_causal": True, "enable_gqa": True, "scale": 0.2}
+    wanted = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+    assert (attention(query, key, value, halved=True, **options) - wanted).norm() < 0.02 * wanted.norm()

@@ -1,0 +1,120 @@
+import pytest
+import torch
+
+from bitpress.grids import IntGrid
+from bitpress.methods.gptq import aim_at_source, factorize, gptq
+from bitpress.methods.rtn import rtn
+from bitpress.stats import Accumulator, Statistics
+
+CPU = torch.device("cpu")
+GRID = IntGrid(4, 32)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def correlated(tokens, width=256):
+    mixing = torch.randn(width, width, generator=torch.Generator().manual_seed(1))
+    return torch.randn(tokens, width) * torch.logspace(0, -2, width) @ mixing * torch.linspace(0.2, 2, width)
+
+
+def statistics(rows, length=None, step=10**9):
+    sums = Accumulator(rows.shape[1], CPU)
+    for part in rows.split(step):
+        sums.add(part, length)
+    return sums.finish()
+
+
+def solve(weight, inputs, grid=GRID):
+    return gptq(weight, factorize(inputs, grid), grid)
+
+
+def output_error(solved, weight, rows):
+    return (rows @ (solved.dequantize() - weight)[0].T).square().sum()
+
+
+@pytest.mark.parametrize("grid", [GRID, IntGrid(3, -1), IntGrid(2, 64), IntGrid(8, 128), IntGrid(4, 32, False)])
+def test_gptq_beats_rounding_on_unseen_inputs(grid):
+    weight, unseen = torch.randn(1, 48, 256), correlated(1000)
+    solved = solve(weight, statistics(correlated(8000)), grid)
+    assert output_error(solved, weight, unseen) < 0.4 * output_error(rtn(weight, grid), weight, unseen)
+
+
+def test_codes_are_those_of_the_papers_algorithm():
+    """Given our order, damping and scales, the textbook update with the inverse of H chooses the same codes."""
+    weight, grid = torch.randn(1, 16, 256), IntGrid(4, -1)
+    metric = factorize(statistics(correlated(8000)), grid)
+    solved = gptq(weight, metric, grid)
+    order, scale = metric.order[0].flip(0), solved.scales[0, :, 0].double()
+    hessian = (metric.upper[0].T @ metric.upper[0]).double().flip(0, 1)
+    inverse, remaining = torch.linalg.cholesky(hessian.inverse(), upper=True), weight[0][:, order].double()
+    agreed = []
+    for j, column in enumerate(order):
+        ours = solved.codes[0, :, column].double() - 8
+        agreed.append((remaining[:, j] / scale).round().clamp(-8, 7) == ours)
+        remaining -= torch.outer((remaining[:, j] - ours * scale) / inverse[j, j], inverse[j])
+    assert torch.cat(agreed).float().mean() > 0.99  # the rest are near ties, moved by 16-bit corrections
+
+
+def test_a_batch_is_solved_as_its_members_are():
+    weights, inputs = torch.randn(2, 16, 256), [correlated(3000), torch.randn(500, 256)]
+    together = solve(weights, Statistics.join([statistics(rows) for rows in inputs]))
+    for place, rows in enumerate(inputs):
+        alone = solve(weights[place, None], statistics(rows))
+        assert (together[place].codes == alone[0].codes).float().mean() > 0.97
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [torch.zeros(0, 256), torch.zeros(300, 256), torch.ones(1, 256), torch.full((5000, 256), 1e4), torch.eye(256)[:9]],
+    ids=["no tokens", "all dead", "one token", "constant", "mostly dead"],
+)
+def test_poor_statistics_still_give_sound_weights(rows):
+    weight = torch.randn(1, 16, 256)
+    weight[0, 0, :32] = 0
+    metric = factorize(statistics(rows, length=4), GRID)
+    solved = gptq(weight, metric, GRID)
+    assert not metric.failed.any()
+    assert (solved.scales > 0).all()
+    assert (solved.dequantize() - weight).norm() < 0.15 * weight.norm()
+
+
+def test_a_matrix_with_no_factor_falls_back_to_its_diagonal():
+    inputs, weight = statistics(correlated(3000)), torch.randn(1, 16, 256)
+    inputs.gram[0, 0, 1] = inputs.gram[0, 1, 0] = 1e12
+    metric = factorize(inputs, GRID)
+    assert metric.failed.all()
+    assert (gptq(weight, metric, GRID).dequantize() - weight).norm() < 0.15 * weight.norm()
+
+
+def test_statistics_do_not_depend_on_batching():
+    rows = correlated(4800).bfloat16()
+    whole, parts = statistics(rows, 100), statistics(rows, 100, step=300)
+    assert torch.equal(whole.gram, parts.gram)
+    assert torch.equal(whole.total, parts.total)
+
+
+def test_first_tokens_count_for_more():
+    rows, weight = torch.randn(4096, 256), torch.randn(1, 64, 256)
+    rows[::512] = first = 0.1 * torch.randn(1, 256)
+    plain, weighted = (output_error(solve(weight, statistics(rows, length)), weight, first) for length in (None, 512))
+    assert weighted < 0.3 * plain
+
+
+def test_two_bit_errors_do_not_lean_one_way():
+    weight, grid = torch.randn(1, 512, 256), IntGrid(2, 64)
+    error = solve(weight, statistics(torch.randn(4096, 256)), grid).dequantize() - weight
+    assert error.mean().abs() < 0.05 * error.std()
+
+
+def test_aiming_makes_up_for_a_drifted_input():
+    source, weight = correlated(8000), torch.randn(1, 16, 256)
+    drifted, sums = 0.8 * source, Accumulator(256, CPU)
+    sums.add(drifted)
+    sums.add_drift(drifted, source)
+    inputs = sums.finish()
+    aimed = aim_at_source(weight, inputs.drift, factorize(inputs, GRID))
+    before, after = ((drifted @ matrix[0].T - source @ weight[0].T).norm() for matrix in (weight, aimed))
+    assert after < 0.6 * before
