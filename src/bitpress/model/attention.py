@@ -1,9 +1,10 @@
-"""Causal attention from bfloat16 matrix products, three times as fast on a CPU as torch's fused kernel."""
+"""Causal attention from bfloat16 matrix products, two to three times as fast on a CPU as torch's fused kernel."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ..devices import fast_float
 
@@ -15,19 +16,24 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, halved: boo
     plain = not args and kwargs.get("is_causal") and kwargs.get("attn_mask") is None and not kwargs.get("dropout_p")
     suited = value.is_cpu and (halved or value.dtype == fast_float(value.device) == torch.bfloat16) and query.dim() == 4
     if not (plain and suited and QUERIES < query.shape[2] == key.shape[2] and key.shape[1] == value.shape[1]):
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, *args, **kwargs)
+        return scaled_dot_product_attention(query, key, value, *args, **kwargs)
 
     batch, heads, length, width = query.shape
+    queries = _whole_steps(query * (kwargs.get("scale") or width**-0.5))
     # Softmax ignores a shift of all keys, and without their mean the scores are small enough for 16 bits.
-    keys = (key - key.mean(2, keepdim=True)).bfloat16().flatten(0, 1).contiguous()
-    values = value.bfloat16().flatten(0, 1).contiguous()
-    queries = (query * (kwargs.get("scale") or width**-0.5)).bfloat16()
+    keys = _whole_steps(key - key.mean(2, keepdim=True)).flatten(0, 1).contiguous()
+    values = _whole_steps(value).flatten(0, 1).contiguous()
     future = values.new_full((QUERIES, QUERIES), -torch.inf).triu(1)
-    output = value.new_empty(batch, length, heads, value.shape[3]).transpose(1, 2)  # the layout that callers want next
+    output = value.new_empty(batch, keys.shape[1], heads, value.shape[3]).transpose(1, 2)  # as callers want it next
     for start in range(0, length, QUERIES):
-        stop = min(start + QUERIES, length)
-        count = stop - start
+        stop = start + QUERIES
         scores = queries[:, :, start:stop].reshape(len(keys), -1, width) @ keys[:, :stop].mT  # heads share their keys
-        scores.view(-1, count, stop)[:, :, start:] += future[:count, :count]
-        output[:, :, start:stop] = (scores.softmax(-1) @ values[:, :stop]).view(batch, heads, count, -1)
-    return output
+        scores.view(-1, QUERIES, stop)[:, :, start:] += future
+        output[:, :, start:stop] = (scores.softmax(-1) @ values[:, :stop]).view(batch, heads, QUERIES, -1)
+    return output[:, :, :length]
+
+
+def _whole_steps(states: Tensor) -> Tensor:
+    """Padded at the end, where no real token looks, so that rows of any length reuse the same compiled products."""
+    missing = -states.shape[2] % QUERIES
+    return pad(states.bfloat16(), (0, 0, 0, missing)) if missing else states.bfloat16()
