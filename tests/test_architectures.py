@@ -17,15 +17,16 @@ from tiny import (
 )
 
 from bitpress import BitpressError, gather
+from bitpress.kernels import cpu, reference
 
 CAUSAL, WITH_IMAGES = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
 # transformers' own loader reads these back quantized. For the others the check is tensor by tensor.
 LOADED = (
     "llama qwen2 qwen3 mistral phi3 gemma2 gemma3_text gemma3n_text gemma4_text olmo2 cohere2 gpt_neox opt bloom "
     "starcoder2 lfm2 mamba2 bamba falcon_h1 qwen3_5_text glm4_moe deepseek_v3 qwen3_moe qwen2_moe qwen3_5_moe_text "
-    "qwen3_next mixtral olmoe"
+    "qwen3_next mixtral olmoe jamba nemotron_h"
 ).split()
-DECODED = "gpt2 falcon gpt_oss llama4_text granitemoe jamba nemotron_h sarvam_moe".split()
+DECODED = "gpt2 falcon gpt_oss llama4_text granitemoe sarvam_moe".split()
 IMAGE_TEXT = {
     "gemma3": {},
     "llava": {"image_token_index": 500},
@@ -85,6 +86,14 @@ def test_statistics_too_large_for_memory_are_gathered_in_several_runs(moe, run, 
     whole = run(moe).out
     monkeypatch.setattr(gather, "total_memory", lambda device: 2**20)
     assert weight_bytes(run(moe).out) == weight_bytes(whole)
+
+
+def test_a_device_without_kernels_of_its_own_does_as_well(moe, run, monkeypatch):
+    wanted = logits(CAUSAL.from_pretrained(moe))
+    compiled = relative_error(logits(load_quantized(run(moe).out)), wanted)
+    for kernel in ("add_moments", "cholesky", "best_candidate", "sweep", "pack"):
+        monkeypatch.setattr(cpu, kernel, getattr(reference, kernel))
+    assert relative_error(logits(load_quantized(run(moe).out)), wanted) == pytest.approx(compiled, rel=0.15)
 
 
 def test_routers_and_the_head_are_left_and_declared(tmp_path, run):

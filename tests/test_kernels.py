@@ -13,7 +13,11 @@ from bitpress.kernels import reference
 from bitpress.model.attention import attention
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-TARGETS = [("cuda", "cpu")] if INTERPRETED else [("cpu", "cpu"), pytest.param(("cuda", "cuda"), marks=pytest.mark.gpu)]
+TARGETS = (
+    [("cuda", "cpu")]
+    if INTERPRETED
+    else [("cpu", "cpu"), ("reference", "cpu"), pytest.param(("cuda", "cuda"), marks=pytest.mark.gpu)]
+)
 SHAPES = [(1, 32, 64), (2, 24, 70), (1, 128, 5)]
 
 

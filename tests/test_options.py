@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 import signal
 import subprocess
@@ -41,6 +42,7 @@ def quantized(result):
         ({"skip": "*"}, "Nothing is left"),
         ({"data": "no-such.jsonl"}, "no-such.jsonl: no such file"),
         ({"data": ["no-such.jsonl", "other.txt"]}, "no-such.jsonl: no such file"),
+        ({"data": os.devnull}, "a pipe or a device"),
         ({"generate": 256}, "leaves no room"),
     ],
 )

@@ -93,13 +93,15 @@ def test_repeating_a_finished_run_does_nothing(llama, run):
     assert {path: path.stat().st_mtime_ns for path in first.out.iterdir()} == stamps
 
 
-@pytest.mark.parametrize("change", ["options", "data", "source", "damage"])
+@pytest.mark.parametrize("change", ["options", "data", "source", "side file", "damage"])
 def test_another_job_needs_overwrite(own_llama, run, change):
     out = run(own_llama, max_shard_size="200KB").out
     options = {"options": {"max_shard_size": "5GB"}, "data": {"data": [[1, 2, 3]]}}.get(change, {})
     options = {"max_shard_size": "200KB"} | options
     if change == "source":
         (own_llama / "model.safetensors").touch()
+    if change == "side file":
+        (own_llama / "LICENSE").write_text("new")
     if change == "damage":
         min(out.glob("*.safetensors")).write_bytes(b"")
     with pytest.raises(BitpressError, match="--overwrite"):

@@ -162,3 +162,9 @@ def test_float16_overflow_is_avoided_or_named(tmp_path, run):
     assert all(tensor.isfinite().all() for tensor in decompress(run(tmp_path / "source").out).values())
     with pytest.raises(BitpressError, match=r"layers\.2\.mlp\.down_proj is not finite.*--dtype bfloat16"):
         run(tmp_path / "source", dtype="float16")
+
+
+def test_a_weight_too_large_for_the_chosen_dtype_is_never_written(own_llama, run):
+    rewrite(own_llama, {"lm_head.weight": torch.full((512, 128), 1e5).bfloat16()})
+    with pytest.raises(BitpressError, match=r"lm_head\.weight overflows in torch\.float16"):
+        run(own_llama, dtype="float16")

@@ -83,6 +83,8 @@ def quantize(
 def _import_quantize(log_level: str) -> Callable[..., Result]:
     if log_level != "debug":
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if log_level in ("warning", "error"):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # The imports make a million objects that never die. Searching them for garbage costs a second.
     gc.disable()
     from .api import quantize

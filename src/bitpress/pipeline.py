@@ -66,7 +66,7 @@ class Pipeline:
 
                 if written:
                     written.pop().result()
-                written.append(writing.submit(self.writer.write, encoded))
+                written.append(writing.submit(self._write, encoded))
                 skeleton.release_block(index)
             written.pop().result()
         self.writer.finish()
@@ -146,6 +146,12 @@ class Pipeline:
         if (bias := linear.bias(self.skeleton.model)) is not None:
             yield f"{linear.name}.bias", bias.to(self.plan.dtype)
 
+    def _write(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if not is_sound(tensor):  # the source was sound when it was read
+                raise BitpressError(f"{name} overflows in {self.plan.dtype}. Use --dtype bfloat16 or float32.")
+        self.writer.write(tensors)
+
     def _copy_unchanged(self) -> None:
         source, plan = self.skeleton.source, self.plan
         self.progress.phase("Copying what is not quantized", sum(source.specs[name].nbytes for name in plan.copies))
@@ -154,12 +160,9 @@ class Pipeline:
             waiting.append(name)
             size += source.specs[name].nbytes
             if size >= COPY_BYTES or place == len(plan.copies):
-                for old_name, tensor in source.read(waiting).items():
-                    new_name = plan.copies[old_name]
-                    cast = tensor.to(plan.layout[new_name].dtype)
-                    if cast is not tensor and not is_sound(cast):
-                        raise BitpressError(f"{old_name} does not fit in {cast.dtype}. Use --dtype bfloat16.")
-                    self.writer.write({new_name: cast})
+                renamed = {plan.copies[name]: tensor for name, tensor in source.read(waiting).items()}
+                self._write({name: tensor.to(plan.layout[name].dtype) for name, tensor in renamed.items()})
+                del renamed
                 self.progress.advance(size)
                 waiting, size = [], 0
 

@@ -105,11 +105,9 @@ def reader_for(path: Path, lines: bool) -> Reader:
     if has_data_suffix(path):
         return _READERS[_suffix(path)]
     # Logs go by any name, and JSON taken for running text would calibrate on its keys and escapes.
-    if path.is_file():
-        with _text(path) as file:
-            if re.match(r'\s*(\[\s*)?\{\s*"', file.read(_PIECE)):
-                return json_rows
-    return text_pieces
+    with _bytes(path) as file:
+        start = file.peek(_PIECE).removeprefix(codecs.BOM_UTF8)
+    return json_rows if re.match(rb'\s*(\[\s*)?\{\s*"', start) else text_pieces
 
 
 def has_data_suffix(path: Path) -> bool:

@@ -79,6 +79,8 @@ def _looks_like_a_source(item: object) -> bool:
 def _named(item: StrPath, options: Options) -> DataSource:
     label, path = os.fspath(item), Path(item).expanduser()
     if path.exists() and not path.is_dir():
+        if not path.is_file():
+            raise OptionError(f"--data {label} is a pipe or a device, which cannot be read twice. Save it to a file.")
         reader = files.reader_for(path, options.data_lines)
         records = partial(reader, path, options.data_field)
         return DataSource("named", path.name, label, records, running=reader is files.text_pieces, path=path)

@@ -10,6 +10,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils.tqdm import tqdm
 
 from ..errors import BitpressError, OptionError
 from ..options import StrPath, public_name
@@ -21,7 +22,19 @@ _OTHER_WEIGHTS = (
     *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data*", "*.onnx.data", "*.tflite", "*.pb", "*.npz", "*.npy"),
     *("*.gguf", "*.ggml", "*.mlmodel", "*.nemo", "*.keras", "*.engine", "*.pyc"),
 )
-_STALE = ("*.index.json", "quantize_config.json", "quantization_config.json", "*quant_config.json", "bitpress.json")
+_STALE = (
+    "*.index.json",
+    "quantize_config.json",
+    "quantization_config.json",
+    "*quant_config.json",
+    "recipe.yaml",
+    "bitpress.json",
+)
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
 
 
 @dataclass(frozen=True)
@@ -73,7 +86,7 @@ def locate(model: StrPath, revision: str | None) -> Location:
     if folder.exists():
         raise BitpressError(f"{model} is a file. Give the folder that holds config.json and the weights.")
     name = os.fspath(model)
-    folder = _snapshot(name, revision, ignore_patterns=[*_OTHER_WEIGHTS, ".*/*"])
+    folder = _snapshot(name, revision, ignore_patterns=[*_OTHER_WEIGHTS, ".*/*"], tqdm_class=_NoBar)
     return Location(folder, name, commit=folder.name)
 
 
@@ -99,9 +112,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _snapshot(name: str, revision: str | None, **patterns: Any) -> Path:
+def _snapshot(name: str, revision: str | None, **options: Any) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, **patterns))
+        return Path(snapshot_download(name, revision=revision, **options))
     except HFValidationError:
         raise BitpressError(f"{name} is neither a folder nor a hub id such as owner/model.") from None
     except Exception as error:  # the hub client's own errors, and those of whichever HTTP library it uses

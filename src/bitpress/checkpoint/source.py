@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import BitpressError, listing
 from . import SAFETENSORS_TYPES, Spec, encodings
-from .location import Location, read_json
+from .location import Location, files_in, read_json
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TYPES = {name: dtype for dtype, name in SAFETENSORS_TYPES.items()}
@@ -24,10 +24,10 @@ class Source:
         self.location = location
         self.config = read_json(location.folder / "config.json")
         quantization = encodings.accepted_quantization(self.config, location.folder)
-        self._paths, index = location.weight_files()
+        paths, index = location.weight_files()
         self._file_of: dict[str, Path] = {}
         stored: dict[str, Spec] = {}
-        for path in self._paths:
+        for path in paths:
             for name, spec in _header(path).items():
                 if name not in stored or path == location.folder / index.get(name, ""):
                     stored[name], self._file_of[name] = spec, path
@@ -67,7 +67,7 @@ class Source:
         """Changes whenever the source does, and costs no reading."""
         if self.location.commit:
             return self.location.commit
-        paths = [*self._paths, self.location.folder / "config.json"]
+        paths = [path for name in files_in(self.location.folder) if (path := self.location.folder / name).is_file()]
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         return hashlib.sha256(repr(stamps).encode()).hexdigest()
 

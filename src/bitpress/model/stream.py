@@ -6,7 +6,7 @@ handed to the main thread, which loads the block, runs it and hands the output b
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +15,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import BitpressError
+from .watch import PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Forward(threading.Thread):
         self.call: Call | None = None
         self.tokens, self.length = batch.numel(), batch.shape[1]
         self._model, self._batch, self._depth, self._scout = model, batch, depth, scout
-        self._calls: SimpleQueue[Call | Exception | None] = SimpleQueue()
+        self._calls: SimpleQueue[Call | Callable[[], Tensor] | Exception | None] = SimpleQueue()
         self._outputs: SimpleQueue[Any] = SimpleQueue()
 
     def resume(self, output: Any) -> None:
@@ -65,7 +67,7 @@ class Forward(threading.Thread):
         torch.get_num_threads()  # lets torch set this thread up first, or it would undo the next line
         torch.set_num_threads(1)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _ProductsOnMainThread():
                 self._model(input_ids=self._batch, use_cache=False)
             self._calls.put(None)
         except _Abandoned:
@@ -75,7 +77,14 @@ class Forward(threading.Thread):
 
     def _wait(self) -> None:
         done = -1 if self.call is None else self.call.block
-        call = self._calls.get()
+        while callable(call := self._calls.get()):
+            try:
+                self._outputs.put(call())
+            except RuntimeError as error:
+                call = error
+                break
+        if isinstance(call, torch.OutOfMemoryError):
+            raise call
         if isinstance(call, Exception):
             if done < self._depth - 1:
                 raise _cannot_run(f"the code before layer {done + 1}", call) from call
@@ -94,7 +103,7 @@ def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -
     forwards: list[Forward] = []
     threads = torch.get_num_threads()
     for index, module in enumerate(stops):
-        module.forward = partial(_hand_over, index)
+        module.forward = partial(_pause, index)
     try:
         for batch in batches:
             forwards.append(Forward(model, batch, len(blocks), scout=not forwards))
@@ -112,10 +121,22 @@ def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -
             vars(module).pop("forward", None)
 
 
-def _hand_over(block: int, *args: Any, **kwargs: Any) -> Any:
+class _ProductsOnMainThread(TorchFunctionMode):
+    """cuBLAS keeps a workspace of up to 32 MiB for each thread that has multiplied, be it only for a rotary table."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        work = partial(func, *args, **kwargs or {})
+        return _hand_over(work) if func in PRODUCTS or func is torch.einsum else work()
+
+
+def _pause(block: int, *args: Any, **kwargs: Any) -> Any:
+    return _hand_over(Call(block, args, kwargs))
+
+
+def _hand_over(work: Call | Callable[[], Tensor]) -> Any:
     forward = threading.current_thread()
     assert isinstance(forward, Forward)
-    forward._calls.put(Call(block, args, kwargs))
+    forward._calls.put(work)
     output = forward._outputs.get()
     if output is _Abandoned:
         raise _Abandoned

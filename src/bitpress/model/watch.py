@@ -15,7 +15,7 @@ from .attention import attention
 from .linears import Linear, Slot
 
 # Where the input stands among each function's arguments. The weight comes next.
-_PRODUCTS: dict[Any, int] = {
+PRODUCTS: dict[Any, int] = {
     **dict.fromkeys([nn.functional.linear, torch.matmul, torch.mm, torch.bmm], 0),
     **dict.fromkeys([Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm], 0),
     **dict.fromkeys([torch.addmm, torch.baddbmm], 1),
@@ -47,7 +47,7 @@ class Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is nn.functional.scaled_dot_product_attention:
             return attention(*args, **kwargs, halved=self._halved)
-        place = _PRODUCTS.get(func)
+        place = PRODUCTS.get(func)
         if place is None or len(args) < place + 2 or not (linear := self._at.get(args[place + 1].data_ptr())):
             return func(*args, **kwargs)
 
@@ -81,7 +81,7 @@ def _multiply(product: Any, *operands: Any) -> Tensor:
 
     Experts and ragged rows bring a new number every time, so round it up.
     """
-    place = _PRODUCTS[product]
+    place = PRODUCTS[product]
     x, weight = operands[place : place + 2]
     rows = x.shape[:-1].numel()
     if not (x.is_cpu and x.dtype == torch.bfloat16 and rows % ROW_MULTIPLE and weight.dim() == 2) or (
