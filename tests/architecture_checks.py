@@ -36,8 +36,7 @@ def check_streaming(folder, auto):
     for batch in batches:
         whole(input_ids=batch, use_cache=False)
 
-    skeleton.compute_buffers(CPU)
-    skeleton.load(None, skeleton.source.read(skeleton.sources(None)), CPU)
+    skeleton.prepare_to_run(CPU)
     with paused(skeleton.model, skeleton.blocks, batches) as forwards:
         skeleton.release_embeddings()
         for index, block in enumerate(skeleton.blocks):

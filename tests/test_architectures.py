@@ -31,6 +31,7 @@ IMAGE_TEXT = {
     "gemma3": {},
     "llava": {"image_token_index": 500},
     "smolvlm": {},
+    "idefics3": {},
     "qwen3_5_moe": {},
     "mllama": {"text_config": {"cross_attention_layers": [1]}},
 }

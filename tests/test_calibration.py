@@ -272,6 +272,7 @@ def test_the_built_in_mix_is_large_and_varied(draw, template):
 
 def test_fast_takes_an_eighth_in_short_rows(draw):
     assert [len(row) for row in draw(token_rows(32, 2048), effort="fast").ids] == [512] * 16
+    assert draw(token_rows(128, 2048), effort="fast").use.tokens == 16384
     assert draw(token_rows(2, 4096), effort="fast").use.tokens == 4096
     assert draw(token_rows(3, 600), effort="fast").use.tokens == 1800
 

@@ -26,15 +26,6 @@ def choose(name: str) -> torch.device:
     return probe.device
 
 
-def reuse_freed_memory() -> None:
-    """Spare a CPU run the page faults that otherwise take a quarter of its time.
-
-    glibc returns large blocks to the kernel as soon as they are freed, until it has seen a larger one freed, of up to
-    32 MiB (see M_MMAP_THRESHOLD in `man mallopt`). So show it one.
-    """
-    bytes(31 * 2**20)
-
-
 @cache
 def fast_float(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware multiplies it; elsewhere it is many times slower than float32."""

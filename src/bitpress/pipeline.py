@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .checkpoint.shards import ShardWriter
 from .checkpoint.source import is_sound
-from .devices import fast_float, reuse_freed_memory, solver_bytes
+from .devices import fast_float, solver_bytes
 from .errors import BitpressError
 from .gather import Gathering, Group
 from .grids import Quantized
+from .heap import Heap
 from .methods.gptq import aim_at_source, factorize, gptq
 from .methods.rtn import rtn
 from .model.linears import Linear
@@ -36,6 +37,7 @@ class Pipeline:
     device: torch.device
     writer: ShardWriter
     progress: Progress
+    heap: Heap = field(default_factory=Heap)
     starved: dict[str, int] = field(default_factory=dict)
     unfactorized: list[str] = field(default_factory=list)
 
@@ -43,7 +45,6 @@ class Pipeline:
     def run(self, batches: Sequence[Tensor]) -> None:
         """Write every tensor of the plan. With no `batches` the model is never run."""
         skeleton, plan = self.skeleton, self.plan
-        reuse_freed_memory()
         self._copy_unchanged()
         depth = max(linear.block for linear in plan.linears) + 1
         with ExitStack() as stack:
@@ -77,8 +78,7 @@ class Pipeline:
             return [], []
         skeleton = self.skeleton
         self.progress.phase("Embedding the calibration data")
-        skeleton.compute_buffers(self.device)
-        skeleton.load(None, skeleton.source.read(skeleton.sources(None)), self.device)
+        skeleton.prepare_to_run(self.device)
         streams = [batch.to(self.device) for batch in batches] * (2 if self.options.effort == "best" else 1)
         forwards = stack.enter_context(paused(skeleton.model, skeleton.blocks, streams))
         skeleton.release_embeddings()
@@ -87,7 +87,7 @@ class Pipeline:
     def _round(self, linears: list[Linear]) -> Iterator[tuple[Linear, Quantized]]:
         for linear in linears:
             yield linear, rtn(linear.weight(self.skeleton)[None], self.plan.grid)[0]
-            self.progress.advance(linear.count)
+            self._advance(linear.count)
 
     def _calibrate(
         self, index: int, sources: list[Forward], twins: list[Forward]
@@ -101,13 +101,13 @@ class Pipeline:
             linears,
             self.device,
             halved,
-            report=lambda share: self.progress.advance(share * work),
+            report=lambda share: self._advance(share * work),
         )
         for groups in gathering.from_both(sources, twins) if twins else gathering.from_source(sources):
             for batch in _alike(groups, solver_bytes(self.device)):
                 for linear, weight in self._solve(batch):
                     gathering.adopt(linear, weight)
-                    self.progress.advance(linear.count / 2)
+                    self._advance(linear.count / 2)
                     yield linear, weight
 
     def _solve(self, groups: list[Group]) -> Iterator[tuple[Linear, Quantized]]:
@@ -146,6 +146,10 @@ class Pipeline:
         if (bias := linear.bias(self.skeleton.model)) is not None:
             yield f"{linear.name}.bias", bias.to(self.plan.dtype)
 
+    def _advance(self, work: float) -> None:
+        self.progress.advance(work)
+        self.heap.tidy()
+
     def _write(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             if not is_sound(tensor):  # the source was sound when it was read
@@ -163,7 +167,7 @@ class Pipeline:
                 renamed = {plan.copies[name]: tensor for name, tensor in source.read(waiting).items()}
                 self._write({name: tensor.to(plan.layout[name].dtype) for name, tensor in renamed.items()})
                 del renamed
-                self.progress.advance(size)
+                self._advance(size)
                 waiting, size = [], 0
 
 
@@ -177,6 +181,7 @@ def _alike(groups: list[Group], most_bytes: int) -> Iterator[list[Group]]:
     by_shape: dict[tuple[int, int], list[Group]] = {}
     for group in groups:
         by_shape.setdefault((sum(linear.shape[0] for linear in group.linears), group.inputs.width), []).append(group)
-    for (outputs, inputs), alike in by_shape.items():
+    # The widest input first: its statistics are the largest, and are freed once it is solved.
+    for (outputs, inputs), alike in sorted(by_shape.items(), key=lambda item: -item[0][1]):
         size = max(1, most_bytes // (4 * inputs * (inputs + outputs)))
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

@@ -19,7 +19,7 @@ from .sources import DataSource
 from .tokens import Encoder, Tokens
 
 FAST_SHARE = 1 / 8
-FAST_LEAST_TOKENS = 4096
+FAST_LEAST_TOKENS, FAST_MOST_TOKENS = 4096, 16384
 FAST_ROW_LENGTH = 512  # many short rows say more than a few long ones, and their attention is cheaper
 
 
@@ -87,7 +87,7 @@ def _fewer(rows: list[Tokens], generated: int) -> list[Tokens]:
     total = sum(len(row.ids) + generated for row in rows)
     if total <= FAST_LEAST_TOKENS:
         return rows
-    kept, room = [], max(total * FAST_SHARE, FAST_LEAST_TOKENS)
+    kept, room = [], min(max(total * FAST_SHARE, FAST_LEAST_TOKENS), FAST_MOST_TOKENS)
     # Rows come in a random order. A row is cut into pieces only when there are too few of them to fill the share.
     for start in range(0, 1 if generated else max(len(row.ids) for row in rows), FAST_ROW_LENGTH):
         for row in rows:

@@ -117,7 +117,16 @@ class Skeleton:
         if isinstance(embeddings := self.model.get_input_embeddings(), nn.Embedding):
             self._release([f"{self._names[embeddings]}.weight"])
 
-    def compute_buffers(self, device: torch.device) -> None:
+    def prepare_to_run(self, device: torch.device) -> None:
+        """Load the stem, and give the model whatever else it needs around its blocks."""
+        self._compute_buffers(device)
+        self.load(None, self.source.read(self.sources(None)), device)
+        # A model takes its `device` from its first parameter, which may be in a tower that is never loaded.
+        for module in self._names:
+            if isinstance(module, transformers.PreTrainedModel):
+                module.device_marker = nn.Parameter(torch.empty(0, dtype=self.dtype, device=device))
+
+    def _compute_buffers(self, device: torch.device) -> None:
         """Make the buffers that checkpoints do not hold, such as rotary frequencies, as `from_pretrained` would."""
         for module in self._names:
             module._is_hf_initialized = True
