@@ -190,6 +190,13 @@ def test_every_file_format_gives_the_same_checkpoint(own_llama, run, tmp_path, k
     assert all(weight_bytes(result.out) == weight_bytes(results[0].out) for result in results)
 
 
+def test_hand_typed_tables_and_roles(draw, tmp_path):
+    (tmp_path / "typed.csv").write_text('id, text\n1, "a, b"\n2,\n3, c\n')
+    found = draw(tmp_path / "typed.csv")
+    assert (sorted(found.texts), found.use.rows_skipped, found.notes) == (["<s>a, b", "<s>c"], 1, [])
+    assert draw([{"messages": [{"role": "User ", "content": "hi"}]}]).texts == ["<s>[user]hi"]
+
+
 def test_fields_and_lines(draw, tmp_path):
     path = jsonl(tmp_path / "rows.jsonl", [{"text": "no", "Question": "yes"}])
     assert draw(path, data_field="question").texts == ["<s>yes"]

@@ -62,8 +62,10 @@ def table_rows(path: Path, field: str | None) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
     with _text(path) as file:
         lines = _lines(file, path)
-        above, delimiter, columns = _find_header(lines, wanted, path)
-        reader = csv.reader(lines, delimiter=delimiter)
+        above, delimiter, header = _find_header(lines, wanted, path)
+        spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced)
+        columns = [cell.strip() for cell in header]
         line = above + 1
         try:
             for cells in reader:
@@ -72,7 +74,7 @@ def table_rows(path: Path, field: str | None) -> Iterator[Record]:
                 if any(cell.strip() for cell in cells[len(columns) :]):
                     yield f"line {line}", BadRow(f"it has {len(cells)} cells for {len(columns)} columns")
                 elif any(cell.strip() for cell in cells):
-                    yield f"line {line}", {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
+                    yield f"line {line}", {name: cell or None for name, cell in zip(columns, cells, strict=False)}
                 line = above + reader.line_num + 1
         except csv.Error as error:
             raise BitpressError(f"{path}, line {line}: {error}. Look for a quote that is never closed.") from None
@@ -234,7 +236,7 @@ def _find_header(lines: Iterator[str], wanted: set[str], path: Path) -> tuple[in
         splits = [(delimiter, next(csv.reader([line], delimiter=delimiter), [])) for delimiter in ",;\t|"]
         for delimiter, cells in sorted(splits, key=lambda split: -len(split[1])):
             if wanted & {cell.strip().lower() for cell in cells}:
-                return number, delimiter, [cell.strip() for cell in cells]
+                return number, delimiter, cells
     raise BitpressError(
         f"{path} has no header with a column named {' or '.join(sorted(wanted))}. "
         "Name the column with --data-field, or pass --data-lines if each line is one prompt."
