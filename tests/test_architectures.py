@@ -23,10 +23,10 @@ CAUSAL, WITH_IMAGES = transformers.AutoModelForCausalLM, transformers.AutoModelF
 # transformers' own loader reads these back quantized. For the others the check is tensor by tensor.
 LOADED = (
     "llama qwen2 qwen3 mistral phi3 gemma2 gemma3_text gemma3n_text gemma4_text olmo2 cohere2 gpt_neox opt bloom "
-    "starcoder2 lfm2 mamba2 bamba falcon_h1 qwen3_5_text glm4_moe deepseek_v3 qwen3_moe qwen2_moe qwen3_5_moe_text "
+    "starcoder2 lfm2 bamba falcon_h1 qwen3_5_text glm4_moe deepseek_v3 qwen3_moe qwen2_moe qwen3_5_moe_text "
     "qwen3_next mixtral olmoe jamba nemotron_h"
 ).split()
-DECODED = "gpt2 falcon gpt_oss llama4_text granitemoe sarvam_moe".split()
+DECODED = "gpt2 falcon gpt_oss llama4_text granitemoe sarvam_moe mamba2".split()
 IMAGE_TEXT = {
     "gemma3": {},
     "llava": {"image_token_index": 500},

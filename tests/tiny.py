@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -65,6 +66,8 @@ def _shrunk(config):
 
 
 def make_model(kind="llama", dtype=torch.bfloat16, auto=transformers.AutoModelForCausalLM, **changes):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
     config_class = transformers.CONFIG_MAPPING[kind]
     values = _shrunk(config_class()) | _SPECIAL.get(kind, {})
     if isinstance(changes.get("text_config"), dict):
