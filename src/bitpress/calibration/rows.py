@@ -110,7 +110,7 @@ def _message(message: Any) -> dict[str, Any]:
     if not isinstance(content, str | None):
         raise BadRow(f"a message's content is of type {type(content).__name__}")
     plain = {key: item for key, item in message.items() if item is not None} | {"content": content}
-    plain["role"] = plain["role"].strip().lower()
+    plain["role"] = message["role"].strip().lower()
     if isinstance(calls := plain.get("tool_calls"), list):
         plain["tool_calls"] = [_tool_call(call) for call in calls]
     return plain
