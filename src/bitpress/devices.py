@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from .errors import OptionError
+from .errors import OptionError, gist
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -21,8 +21,7 @@ def choose(name: str) -> torch.device:
         probe = torch.ones(1, device=name)
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise OptionError(f"--device {name} cannot be used here ({reason}). Try --device auto or cpu.") from None
+        raise OptionError(f"--device {name} cannot be used here ({gist(error)}). Try --device auto or cpu.") from None
     return probe.device
 
 

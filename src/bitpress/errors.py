@@ -12,6 +12,11 @@ class OptionError(BitpressError, ValueError):
     """An option has a value that cannot work."""
 
 
+def gist(error: Exception) -> str:
+    """Somebody else's error in one short line, to quote inside a message of ours."""
+    return " ".join(str(error).split())[:300].rstrip(".") or "no message"
+
+
 def listing(names: Iterable[str], most: int = 8) -> str:
     """Name many tensors in one line: `layers.0.up`, `layers.1.up` become `layers.{0-1}.up`."""
     kinds: dict[tuple[str, ...], list[str]] = {}

@@ -9,7 +9,6 @@ from glob import escape
 import torch
 
 from .checkpoint import Spec
-from .checkpoint.source import FLOATS
 from .errors import BitpressError, OptionError, listing
 from .formats import FORMATS, Format
 from .grids import IntGrid
@@ -197,7 +196,7 @@ def _layout(
     parameters = {origin.name: name for name, origins in skeleton.origins.items() for origin in origins}
     for name, new_name in copies.items():
         spec = source.specs[name]
-        recast = dtype != source.dtype == spec.dtype and spec.dtype in FLOATS
+        recast = dtype != source.dtype == spec.dtype
         keep = not recast or skeleton.needs_float32(parameters.get(name, name), dtype)
         layout[new_name] = spec if keep else Spec(spec.shape, dtype)
     for linear in linears:

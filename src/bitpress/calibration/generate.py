@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from ..devices import total_memory
-from ..errors import BitpressError
+from ..errors import BitpressError, gist
 from ..model.skeleton import Skeleton, auto_class, without_progress_bars
 from ..options import Options
 from ..progress import Progress
@@ -63,8 +63,9 @@ def _load(skeleton: Skeleton, options: Options, **placement: Any) -> Any:
                 source.location.folder, dtype=skeleton.dtype, trust_remote_code=options.trust_remote_code, **placement
             )
     except Exception as error:  # the model's own code can fail in any way
-        reason = " ".join(str(error).split())[:300]
-        raise BitpressError(f"transformers cannot load the model for --generate ({reason}). Leave that out.") from error
+        raise BitpressError(
+            f"transformers cannot load the model for --generate ({gist(error)}). Leave that out."
+        ) from error
 
 
 def _generate(model: Any, prompts: list[list[int]], options: Options, device: torch.device) -> list[list[int]]:

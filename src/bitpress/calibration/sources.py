@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from ..errors import BitpressError, OptionError
+from ..errors import BitpressError, OptionError, gist
 from ..options import Options, StrPath, public_name
 from ..progress import Progress
 from . import files
@@ -125,9 +125,8 @@ def _dataset_records(label: str, arguments: dict[str, Any], running: bool) -> It
         for number, row in enumerate(datasets.load_dataset(**arguments, streaming=True), 1):
             yield f"row {number}", row["text"] + "\n\n" if running else files.without_nulls(row)
     except Exception as error:  # the library's errors have no common base
-        reason = " ".join(str(error).split())[:300]
         raise BitpressError(
-            f"--data {label} is no file, and could not be read as a dataset (NAME:CONFIG:SPLIT@REVISION): {reason}"
+            f"--data {label} is no file, and could not be read as a dataset (NAME:CONFIG:SPLIT@REVISION): {gist(error)}"
         ) from error
 
 

@@ -7,7 +7,7 @@ from itertools import dropwhile
 from typing import Any
 
 from ..checkpoint.location import Location, locate, read_json
-from ..errors import BitpressError
+from ..errors import BitpressError, gist
 from ..options import Options
 from ..progress import Progress
 from .rows import BadRow, Chat, Row
@@ -135,8 +135,9 @@ class Encoder:
         except BitpressError:
             raise
         except Exception as error:
-            reason = " ".join(str(error).split())[:200]
-            raise BitpressError(f"The tokenizer of {self._location.name} does not load ({reason}). {remedy}") from error
+            raise BitpressError(
+                f"The tokenizer of {self._location.name} does not load ({gist(error)}). {remedy}"
+            ) from error
         # With no tokenizer files, transformers makes an empty one of the model's usual class.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise BitpressError(f"{self._location.name} has no tokenizer files. {remedy}")

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
-from ..errors import BitpressError, OptionError
+from ..errors import BitpressError, OptionError, gist
 from ..options import StrPath, public_name
 
 # In the order that transformers prefers them.
@@ -118,10 +118,9 @@ def _snapshot(name: str, revision: str | None, **options: Any) -> Path:
     except HFValidationError:
         raise BitpressError(f"{name} is neither a folder nor a hub id such as owner/model.") from None
     except Exception as error:  # the hub client's own errors, and those of whichever HTTP library it uses
-        reason = " ".join(str(error).split())[:300]
         raise BitpressError(
             f"{name} is not a folder here, and could not be fetched from the hub. Check the name, the revision and "
-            f"the network, and run `hf auth login` if the model is gated. The hub client said: {reason}"
+            f"the network, and run `hf auth login` if the model is gated. The hub client said: {gist(error)}"
         ) from error
 
 

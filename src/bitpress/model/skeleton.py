@@ -23,7 +23,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.logging import set_tqdm_hook
 
 from ..checkpoint.source import Source
-from ..errors import BitpressError, listing
+from ..errors import BitpressError, gist, listing
 
 _MEDIA = re.compile(r"\b(vision|visual|image|audio|speech|multi_modal|connector)[_.]")
 
@@ -255,7 +255,7 @@ def _build(source: Source, dtype: torch.dtype, trust_remote_code: bool) -> Any:
             ) from error
         raise BitpressError(
             f"transformers {transformers.__version__} cannot build {source.location.name} as a causal language model "
-            f"or an image-text model: {str(error).strip().splitlines()[0][:300]} A new architecture may need a newer "
+            f"or an image-text model: {gist(error)}. A new architecture may need a newer "
             "transformers."
         ) from error
     return model.eval()

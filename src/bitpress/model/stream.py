@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..errors import BitpressError
+from ..errors import BitpressError, gist
 from .watch import PRODUCTS
 
 
@@ -144,8 +144,7 @@ def _hand_over(work: Call | Callable[[], Tensor]) -> Any:
 
 
 def _cannot_run(where: str, error: Exception) -> BitpressError:
-    reason = (str(error).strip() or "no message").splitlines()[0][:300].rstrip(".")
     return BitpressError(
-        f"The model cannot be run one layer at a time: {where} raised {type(error).__name__}: {reason}. "
+        f"The model cannot be run one layer at a time: {where} raised {type(error).__name__}: {gist(error)}. "
         "--method rtn does not run the model."
     )

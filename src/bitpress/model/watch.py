@@ -84,9 +84,9 @@ def _multiply(product: Any, *operands: Any) -> Tensor:
     place = PRODUCTS[product]
     x, weight = operands[place : place + 2]
     rows = x.shape[:-1].numel()
-    if not (x.is_cpu and x.dtype == torch.bfloat16 and rows % ROW_MULTIPLE and weight.dim() == 2) or (
-        place and operands[0].dim() > 1
-    ):
+    uneven = x.is_cpu and x.dtype == torch.bfloat16 and rows % ROW_MULTIPLE
+    paddable = weight.dim() == 2 and all(addend.dim() <= 1 for addend in operands[:place])
+    if not (uneven and paddable):
         return product(*operands)
     padded = torch.cat([x.reshape(rows, -1), x.new_zeros(-rows % ROW_MULTIPLE, x.shape[-1])])
     return product(*operands[:place], padded, *operands[place + 1 :])[:rows].view(*x.shape[:-1], -1)
