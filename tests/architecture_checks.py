@@ -1,13 +1,16 @@
 """What must hold for any architecture. Run as a script, it tries every causal-LM class that transformers has."""
 
 import re
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tiny import decompress, logits, make_model, quantization_config, read_tensors, relative_error, token_rows
+from torch.overrides import TorchFunctionMode
 
 import bitpress
 from bitpress.checkpoint.location import locate
@@ -67,6 +70,52 @@ def check_output(folder, out, tolerance=0.02):
     assert not decoded
 
 
+def check_smoothing(folder, work, auto, **options):
+    """With the smoothed weights in place of the source's, the logits and the choices of experts are the same.
+
+    Returns how many linears got a factor.
+    """
+    options = {"scheme": "w8a8", "method": "smoothquant", "dtype": "float32", "device": "cpu"} | options
+    result = bitpress.quantize(
+        folder, work / "w8a8", data=token_rows(), dump=work / "dump", log_level="error", **options
+    )
+    assert not any("changed the layer" in note for note in result.notes)
+    source, dumped, written = read_tensors(folder), read_tensors(work / "dump"), read_tensors(work / "w8a8")
+    smoothed = {}
+    for name, old in source.items():
+        quantized = f"{name}_scale" in written or name not in written
+        if name in dumped or (quantized and not name.endswith("bias")):
+            options = [dumped[name]] if name in dumped else _restacked(name, dumped)
+            options += [option.mT for option in options if option.dim() > 1]
+            # Factors are positive, so the right arrangement is the one with the source's signs.
+            smoothed[name] = max((x for x in options if x.shape == old.shape), key=lambda x: (x * old > 0).sum())
+        assert quantized or torch.equal(written[name], smoothed.get(name, old)), name
+    shutil.copytree(folder, work / "smoothed")
+    save_file(
+        {name: x.contiguous() for name, x in (source | smoothed).items()}, work / "smoothed" / "model.safetensors"
+    )
+
+    (wanted, chosen), (found, chosen_now) = (_logits_and_choices(auto, path) for path in (folder, work / "smoothed"))
+    assert relative_error(found, wanted) < 1e-4
+    assert chosen_now == chosen
+    return sum(name.endswith(".factor") for name in dumped)
+
+
+def _logits_and_choices(auto, folder):
+    choices = []
+
+    class Choices(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            output = func(*args, **kwargs or {})
+            if func in (torch.topk, torch.Tensor.topk):
+                choices.append(output[1].sort().values.tolist())
+            return output
+
+    model = auto.from_pretrained(folder, dtype=torch.float32)
+    with Choices():
+        return logits(model), choices
+
+
 def _restacked(name, decoded):
     """A 3-D tensor of experts from its parts, with gate and up side by side, and alternating."""
     kind = "bias" if name.endswith("bias") else "weight"
@@ -97,12 +146,14 @@ def _try(kind, work):
         result = bitpress.quantize(work / "source", work / "out", **options)
         check_streaming(work / "source", auto)
         check_output(work / "source", work / "out")
+        smoothed = check_smoothing(work / "source", work, auto)
     except bitpress.BitpressError as error:
         return "refused", str(error)
     except Exception as error:
         return "FAILED", repr(error)
     unseen = [name for name, tokens in result.starved.items() if not tokens and "experts" not in name]
-    return "ok", f"{result.quantized_share:.0%} quantized; left: {', '.join(result.left)}; never seen: {unseen[:2]}"
+    done = f"{result.quantized_share:.0%} quantized, {smoothed} of {result.linears} smoothed"
+    return "ok", f"{done}; left: {', '.join(result.left)}; never seen: {unseen[:2]}"
 
 
 if __name__ == "__main__":

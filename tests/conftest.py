@@ -8,7 +8,7 @@ import transformers
 from tiny import make_tokenizer, save_model, token_rows
 
 import bitpress
-from bitpress.pipeline import Pipeline
+from bitpress.target import Target
 
 transformers.logging.disable_progress_bar()
 
@@ -37,6 +37,13 @@ def moe(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("models") / "moe", "qwen3_moe", num_hidden_layers=2)
 
 
+@pytest.fixture(scope="session")
+def glm(tmp_path_factory):
+    """A dense layer, then routed and shared experts that are wide enough for groups of 128."""
+    folder = tmp_path_factory.mktemp("models") / "glm"
+    return save_model(folder, "glm4_moe", num_hidden_layers=2, moe_intermediate_size=128, n_routed_experts=4)
+
+
 @pytest.fixture
 def run(tmp_path):
     """`bitpress.quantize`, quiet, on the CPU, with a few random rows and into a new folder unless told otherwise."""
@@ -44,7 +51,7 @@ def run(tmp_path):
 
     def run(source, out=None, **options):
         defaults = {"log_level": "error", "device": "cpu"}
-        if options.get("method") != "rtn":
+        if options.get("method") != "rtn" or options.get("activations") == "static":
             defaults["data"] = token_rows()
         return bitpress.quantize(source, out or tmp_path / f"out{next(numbers)}", **defaults | options)
 
@@ -54,13 +61,13 @@ def run(tmp_path):
 @pytest.fixture
 def computed(monkeypatch):
     """Fills with the weights that the solver chose, before any format has seen them."""
-    weights, encode = {}, Pipeline._encode
+    weights, put = {}, Target.put
 
     def record(self, linear, weight):
         weights[linear.name] = weight.dequantize().cpu()
-        return encode(self, linear, weight)
+        return put(self, linear, weight)
 
-    monkeypatch.setattr(Pipeline, "_encode", record)
+    monkeypatch.setattr(Target, "put", record)
     return weights
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 import transformers
-from architecture_checks import check_output, check_streaming
+from architecture_checks import check_output, check_smoothing, check_streaming
 from safetensors.torch import save_file
 from tiny import (
     decompress,
@@ -42,13 +42,14 @@ def test_architecture(kind, tmp_path, run):
     auto, source = WITH_IMAGES if kind in IMAGE_TEXT else CAUSAL, tmp_path / "source"
     save_model(source, kind, dtype=torch.float32, auto=auto, **IMAGE_TEXT.get(kind, {}))
     check_streaming(source, auto)
+    assert check_smoothing(source, tmp_path, auto)
 
     result = run(source, scheme="w8a16", dtype="float32")
     check_output(source, result.out)
     assert kind == "mllama" or all(tokens or "experts" in name for name, tokens in result.starved.items())
     if kind in IMAGE_TEXT:
         assert "vision or audio" in result.left
-    warned = any("transformers' own loader" in note for note in result.notes)
+    warned = any("transformers does not load" in note for note in result.notes)
     assert not warned or kind in DECODED
     if kind not in DECODED:
         save_file(decompress(result.out), source / "model.safetensors")
@@ -92,7 +93,7 @@ def test_statistics_too_large_for_memory_are_gathered_in_several_runs(moe, run, 
 def test_a_device_without_kernels_of_its_own_does_as_well(moe, run, monkeypatch):
     wanted = logits(CAUSAL.from_pretrained(moe))
     compiled = relative_error(logits(load_quantized(run(moe).out)), wanted)
-    for kernel in ("add_moments", "cholesky", "best_candidate", "sweep", "pack"):
+    for kernel in ("add_moments", "cholesky", "extremes", "encode", "best_candidate", "sweep", "pack"):
         monkeypatch.setattr(cpu, kernel, getattr(reference, kernel))
     assert relative_error(logits(load_quantized(run(moe).out)), wanted) == pytest.approx(compiled, rel=0.15)
 

@@ -35,7 +35,7 @@ def draw(tmp_path):
         tokenizer, chosen, progress = make_tokenizer(template), Options(data=data, **options), Progress("error")
         tokenizer.save_pretrained(folder := tmp_path / f"tokenizer{hash(template)}")
         model = SimpleNamespace(source=SimpleNamespace(location=locate(folder, None)), context=context, vocabulary=512)
-        found = prepare(find_sources(chosen, progress), model, chosen, progress)
+        found = prepare(find_sources(chosen), model, chosen, progress)
         ids = [row.ids for row in found.rows]
         return SimpleNamespace(
             ids=ids, texts=[tokenizer.decode(row) for row in ids], use=found.use(), notes=progress.notes

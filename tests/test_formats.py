@@ -5,10 +5,10 @@ import re
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import transformers
+from readers import fields
 from safetensors.torch import load_file
 from tiny import decompress, load_quantized, logits, quantization_config, read_tensors, relative_error
 
@@ -41,15 +41,9 @@ def test_transformers_loads_experts(moe, run, computed, options):
 @pytest.mark.parametrize("options", [{"skip": "*layers.0.mlp.experts*"}, {"asymmetric": True}], ids=str)
 def test_what_transformers_cannot_load_is_said_first_and_is_still_sound(moe, run, computed, options):
     result = run(moe, **options)
-    assert any("transformers' own loader" in note for note in result.notes)
+    assert any("transformers does not load" in note for note in result.notes)
     decoded = decompress(result.out)
     assert all(torch.equal(decoded[f"{name}.weight"], weight.bfloat16()) for name, weight in computed.items())
-
-
-def fields(words, bits):
-    """The fields of each column of int32 words, by way of single bits."""
-    stream = np.unpackbits(words.T.contiguous().numpy().view(np.uint8), axis=1, bitorder="little")
-    return torch.from_numpy(stream.reshape(len(stream), -1, bits) @ 2 ** np.arange(bits)).T
 
 
 @pytest.mark.parametrize("options", GRIDS, ids=str)

@@ -8,7 +8,9 @@ from importlib import import_module
 import pytest
 import torch
 
-from bitpress.grids import IntGrid
+from bitpress.grids import Fp8Grid, IntGrid
+from bitpress.grids.levels import E2M1, E4M3, Whole
+from bitpress.grids.normal import NF4
 from bitpress.kernels import reference
 from bitpress.model.attention import attention
 
@@ -19,6 +21,8 @@ TARGETS = (
     else [("cpu", "cpu"), ("reference", "cpu"), pytest.param(("cuda", "cuda"), marks=pytest.mark.gpu)]
 )
 SHAPES = [(1, 32, 64), (2, 24, 70), (1, 128, 5)]
+GRIDS = [IntGrid(-1, 4), IntGrid(-1, 2, signed_scales=True), IntGrid(-1, 3, symmetric=False), Fp8Grid(-1)]
+LEVELS = [Whole(4), E4M3, E2M1, NF4]
 
 
 @pytest.fixture(params=TARGETS, ids="-on-".join)
@@ -32,24 +36,25 @@ def on(device, *tensors):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("grid", [IntGrid(4, -1), IntGrid(2, -1, signed_scales=True), IntGrid(3, -1, symmetric=False)])
+@pytest.mark.parametrize("grid", GRIDS)
 def test_kernel_finds_the_best_candidate(target, shape, grid):
     kernels, device = target
     values, weights = torch.randn(shape), torch.rand(shape[:2])
-    scales, zeros = (part[:, ::5] for part in grid.fit(values, search=True))
-    found = kernels.best_candidate(*on(device, values, weights, scales, zeros), grid.top)
-    assert torch.equal(found.cpu(), reference.best_candidate(values, weights, scales, zeros, grid.top))
+    scales, zeros = (part[:, ::5] for part in grid.fit(*values.aminmax(dim=1, keepdim=True), None, search=True))
+    found = kernels.best_candidate(*on(device, values, weights, scales, zeros), grid.levels)
+    assert torch.equal(found.cpu(), reference.best_candidate(values, weights, scales, zeros, grid.levels))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_kernel_sweeps(target, shape):
+@pytest.mark.parametrize("levels", LEVELS)
+def test_kernel_sweeps(target, shape, levels):
     kernels, device = target
     batch, inputs, outputs = shape
     weight, feed = torch.randn(shape), 0.1 * torch.randn(batch, inputs, inputs)
     scale = (0.2 + torch.rand(batch, outputs)) * torch.randn(batch, outputs).sign()
     arguments = weight, weight + 0.1 * torch.randn(shape), feed, scale, torch.randint(1, 15, scale.shape).float()
-    codes, error = kernels.sweep(*on(device, *arguments), 15)
-    wanted_codes, wanted_error = reference.sweep(*arguments, 15)
+    codes, error = kernels.sweep(*on(device, *arguments), levels)
+    wanted_codes, wanted_error = reference.sweep(*arguments, levels)
     assert torch.equal(codes.cpu(), wanted_codes)
     torch.testing.assert_close(error.cpu(), wanted_error)
 
@@ -79,6 +84,23 @@ def test_kernel_sums_moments_despite_huge_tokens_and_channels(target, tokens, dt
 
 
 @pytest.mark.skipif(INTERPRETED, reason="not a Triton kernel")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("levels", LEVELS)
+def test_kernel_measures_and_encodes_rows(target, dtype, levels):
+    kernels, device = target
+    rows = torch.randn(300, 96).to(dtype)
+    rows[0], rows[1] = rows[0].abs(), -rows[1].abs()
+    torch.testing.assert_close(on("cpu", *kernels.extremes(rows.to(device), 24)), reference.extremes(rows, 24))
+    scales, zeros = (1 + torch.rand(300, 4)) / levels.reach, torch.randint(1, 15, (300, 4)).float()
+    codes = kernels.encode(*on(device, rows, scales, zeros), levels)
+    assert torch.equal(codes.cpu(), reference.encode(rows, scales, zeros, levels))
+    found = on(device, torch.ones(96), torch.ones(96))
+    kernels.add_ranges(*found, rows.to(device))
+    wanted = rows.float().abs().amax(0), 1 + rows.float().abs().sum(0)
+    torch.testing.assert_close(on("cpu", *found), wanted, rtol=0.004, atol=0)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="not a Triton kernel")
 @pytest.mark.parametrize("width", [40, 200])
 def test_kernel_factorizes_and_reports_failure(target, width):
     kernels, device = target
@@ -95,7 +117,7 @@ def test_triton_in_its_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_kernel_"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert "20 passed" in done.stdout
+    assert "32 passed" in done.stdout
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -107,8 +129,14 @@ def test_triton_compiles(capability, tmp_path, monkeypatch):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     jobs = [
-        (cuda.best_candidate_kernel, ["*i64", *["*fp32"] * 4, "fp32", "i32"], [128, 56, *cuda.SEARCH_TILE]),
-        (cuda.sweep_kernel, ["*u8", *["*fp32"] * 6, "fp32", "i32"], [128, 128, cuda.SWEEP_OUTPUTS]),
+        *(
+            (cuda.best_candidate_kernel, ["*i64", *["*fp32"] * 5, "i32"], [kind, 128, 56, *cuda.SEARCH_TILE])
+            for kind in (1, 4, 16)
+        ),
+        *(
+            (cuda.sweep_kernel, ["*u8", *["*fp32"] * 7, "i32"], [kind, 128, 128, cuda.SWEEP_OUTPUTS])
+            for kind in (1, 4, 16)
+        ),
         *((cuda.pack_kernel, ["*i32", "*u8", "i32", "i32"], [bits, cuda.PACK_COLUMNS]) for bits in (3, 4)),
     ]
     for kernel, types, constants in jobs:

@@ -66,7 +66,9 @@ def test_widths_that_do_not_divide_get_remedies_that_work(tmp_path, run, group_s
         run(source, group_size=group_size)
     load_quantized(run(source, group_size=-1).out)
     load_quantized(run(source, group_size=group_size, skip="*.down_proj").out)
-    with pytest.raises(OptionError, match=r"gptq cannot hold w3a16 for .*gate_proj.*multiples of 32"):
+    with pytest.raises(
+        OptionError, match=r"gptq cannot hold w3a16 for .*gate_proj.*multiples of 32.*--format compressed-tensors"
+    ):
         run(source, group_size=-1, scheme="w3a16", format="gptq")
 
 

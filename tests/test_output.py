@@ -39,7 +39,7 @@ def test_side_files_are_copied_and_the_rest_is_not(own_llama, run, tmp_path):
     before = contents(own_llama)
 
     out = run(own_llama).out
-    found, own = contents(out), ["README.md", "bitpress.json", "config.json", "model.safetensors"]
+    found, own = contents(out), ["README.md", "bitpress.json", "config.json", "model.safetensors", "recipe.toml"]
     kept += ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
     assert sorted(found) == sorted([*kept, *own, "model.safetensors.index.json"])
     assert all(found[name] == before[name] and not (out / name).is_symlink() for name in kept)
@@ -64,7 +64,10 @@ def test_the_card_keeps_the_sources_and_user_text_stays_text(own_llama, run, tmp
     _, metadata, body = (run(own_llama, data=data).out / "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(metadata) == {"license": "mit", "tags": ["tiny", "bitpress", "compressed-tensors"]}
     assert body.endswith("# Tiny\nBe kind.\n")
-    assert "````\nbitpress quantize source OUT --scheme w4a16 --method gptq --group-size 128 --data 'a b\n```" in body
+    assert (
+        "````\nbitpress quantize source OUT --scheme w4a16 --method gptq --group-size 128 --data 'a b\n```"
+        in body
+    )
 
 
 def test_shards_keep_to_their_size(llama, run):

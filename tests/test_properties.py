@@ -3,26 +3,32 @@
 import csv
 import json
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
+import tomli_w
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from properties import quick
+from readers import PAIRS
 
 from bitpress.calibration import files
 from bitpress.calibration.rows import BadRow, Chat, interpret
 from bitpress.calibration.sampling import _passages
-from bitpress.errors import listing
-from bitpress.formats import FORMATS
-from bitpress.grids import IntGrid
+from bitpress.errors import OptionError, listing
+from bitpress.formats import Contents
+from bitpress.grids import Fp8ScaledIntGrid, IntGrid
+from bitpress.grids.levels import E2M1, E4M3
+from bitpress.grids.normal import NF4
 from bitpress.kernels import cpu, reference
-from bitpress.methods.rtn import rtn
+from bitpress.methods.rtn import frame_of, rtn
 from bitpress.options import parse_size
+from bitpress.recipe import resolve, scale_dtype
 
 bit_widths = st.sampled_from([2, 3, 4, 8])
 grids = st.builds(
-    lambda bits, size, kind: IntGrid(bits, size, *kind),
+    lambda bits, size, kind: IntGrid(size, bits, *kind),
     bit_widths,
     st.sampled_from([-1, 32]),
     st.sampled_from([(True, False), (True, True), (False, False)]),
@@ -30,6 +36,12 @@ grids = st.builds(
 keys = st.sampled_from(
     "text prompt completion messages conversations input_ids attention_mask role content from value tools tool_calls "
     "function arguments body system".split()
+)
+recipe_keys = st.sampled_from(
+    "scheme method format group_size Weight-Scales activations asymmetric alpha skip match".split()
+)
+recipe_values = st.sampled_from(
+    ["fp8", "nf4", "w4a8", "awq", "static", "tensor", "", 64, -1, 0.5, True, [], ["*"], [1], {}]
 )
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=8),
@@ -53,22 +65,75 @@ def test_packing_is_one_little_endian_bit_stream(bits, values):
         assert torch.equal(reference.unpack(words, bits, len(codes)), codes)
 
 
+def random_matrix(exponent, offset, shape):
+    weight = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) + offset) * 2.0**exponent
+    weight[0] = 0
+    return weight
+
+
 @quick
-@given(grids, st.integers(-12, 3), st.sampled_from([0, 5, -5]), st.sampled_from(list(FORMATS)))
-def test_grids_cover_their_weights_and_survive_every_format(grid, exponent, offset, name):
-    weight = (torch.randn(1, 32, 64, generator=torch.Generator().manual_seed(0)) + offset) * 2.0**exponent
-    weight[0, 0] = 0
-    solved = rtn(weight, grid)[0]
+@given(grids, st.integers(-12, 3), st.sampled_from([0, 5, -5]))
+def test_integer_grids_cover_their_weights(grid, exponent, offset):
+    weight = random_matrix(exponent, offset, (32, 64))
+    solved = rtn(weight[None], grid)[0]
     steps = solved.scales.abs().repeat_interleave(grid.group_width(64), 1)
-    assert ((solved.dequantize() - weight[0]).abs() <= (0.51 + grid.top * (2**-8 + 2**-25 / steps)) * steps).all()
+    assert ((solved.dequantize() - weight).abs() <= (0.51 + grid.levels.top * (2**-8 + 2**-25 / steps)) * steps).all()
     assert not solved.dequantize()[0].any()
     assert grid.signed_scales or (solved.scales > 0).all()
 
-    format = FORMATS[name]
-    for dtype in (torch.bfloat16, torch.float16):
-        tensors = format.encode(solved, dtype)
-        assert {key: (value.shape, value.dtype) for key, value in tensors.items()} == format.layout(32, 64, grid, dtype)
-        assert torch.equal(format.decode(tensors, grid).dequantize(), solved.dequantize())
+
+@quick
+@given(st.sampled_from([E4M3, E2M1, NF4]), st.lists(st.floats(-600, 600, width=32), min_size=1, max_size=50))
+def test_rounding_finds_a_nearest_level(levels, values):
+    values, every = torch.tensor([values]), levels.decode(torch.arange(2**levels.bits))
+    every = every[every.abs() <= levels.reach]
+    for kernels in (reference, cpu):
+        found = levels.decode(kernels.encode(values, torch.ones(1, 1), torch.zeros(1, 1), levels))
+        torch.testing.assert_close((found - values).abs(), (values[..., None] - every).abs().amin(2))
+
+
+def test_fp8_codes_are_torchs():
+    codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
+    assert torch.equal(E4M3.decode(codes), codes.view(torch.float8_e4m3fn).float())
+
+
+@quick
+@given(st.sampled_from(PAIRS), st.integers(-10, 3), st.sampled_from([torch.bfloat16, torch.float16]))
+def test_every_scheme_survives_every_format_that_holds_it(options, exponent, dtype):
+    _, (recipe,) = resolve(options)
+    format, weight = recipe.format, random_matrix(exponent, 0, (160, 256))
+    scheme = replace(recipe.main.scheme, scale_dtype=scale_dtype(format, "auto", dtype))
+    frame = frame_of(weight, scheme.grid)
+    solved = rtn(weight[None], scheme.grid, None if frame is None else frame[None])[0]
+    assert not solved.dequantize()[0].any()
+    assert (solved.dequantize() - weight).norm() < 2.4 * 0.5 ** min(scheme.grid.levels.bits, 6) * weight.norm()
+
+    factor = torch.ones(256) if format.has_input_factor(scheme) else None
+    solved = replace(solved, input_scale=torch.ones(()) if scheme.static else None, input_factor=factor)
+    parts = format.encode(solved, scheme, dtype)
+    assert {key: (x.shape, x.dtype) for key, x in parts.items()} == format.layout((160, 256), scheme, dtype)
+    config = format.config(Contents({"linear": scheme}, [], dtype))
+    decoded = format.decode(parts, format.recognize(config, "linear", parts), config)
+    assert torch.equal(decoded.dequantize(), solved.dequantize())
+
+
+@quick
+@given(st.integers(-8, 3), st.integers(0, 12), st.booleans())
+def test_w4a8_scales_are_left_as_they_are_by_vllms_rounding(exponent, spread, search):
+    weight = random_matrix(exponent, 0, (8, 1024)) * torch.logspace(0, -spread, 8, 2).repeat_interleave(128)
+    grid = Fp8ScaledIntGrid(128, 4)
+    scales = rtn(weight[None], grid, frame_of(weight, grid)[None], torch.ones(1, 1024) if search else None).scales[0]
+    unit = scales.amax(1, keepdim=True) / 448
+    in_fp8 = ((scales / unit).to(torch.float8_e4m3fn).float() / 8).to(torch.float8_e4m3fn).float()
+    torch.testing.assert_close(in_fp8 * 8 * unit, scales, rtol=2**-8, atol=2**-24)
+
+
+@quick
+@given(st.dictionaries(recipe_keys, recipe_values, max_size=4), st.dictionaries(recipe_keys, recipe_values, max_size=3))
+def test_any_recipe_is_taken_or_refused_with_a_message(scratch, values, layer):
+    (scratch / "recipe.toml").write_text(tomli_w.dumps(values | {"layers": [{"match": "*"} | layer]}))
+    with suppress(OptionError):
+        assert all(recipe.layers for recipe in resolve({"recipe": scratch / "recipe.toml"})[1])
 
 
 @quick

@@ -1,13 +1,14 @@
 import pytest
 import torch
+from properties import GRIDS
 
 from bitpress.grids import IntGrid
 from bitpress.methods.gptq import aim_at_source, factorize, gptq
-from bitpress.methods.rtn import rtn
-from bitpress.stats import Accumulator, Statistics
+from bitpress.methods.rtn import frame_of, rtn
+from bitpress.stats import Accumulator, Needs, Statistics
 
 CPU = torch.device("cpu")
-GRID = IntGrid(4, 32)
+GRID = IntGrid(32, 4)
 
 
 @pytest.fixture(autouse=True)
@@ -21,30 +22,35 @@ def correlated(tokens, width=256):
 
 
 def statistics(rows, length=None, step=10**9):
-    sums = Accumulator(rows.shape[1], CPU)
+    sums = Accumulator(rows.shape[1], CPU, Needs(ranges=True))
     for part in rows.split(step):
         sums.add(part, length)
-    return sums.finish()
+    return sums.statistics(keep=False)
 
 
 def solve(weight, inputs, grid=GRID):
-    return gptq(weight, factorize(inputs, grid), grid)
+    return gptq(weight, factorize(inputs, grid), grid, frames(weight, grid))
+
+
+def frames(weight, grid):
+    return torch.stack([frame_of(matrix, grid) for matrix in weight]) if grid.framed else None
 
 
 def output_error(solved, weight, rows):
     return (rows @ (solved.dequantize() - weight)[0].T).square().sum()
 
 
-@pytest.mark.parametrize("grid", [GRID, IntGrid(3, -1), IntGrid(2, 64), IntGrid(8, 128), IntGrid(4, 32, False)])
+@pytest.mark.parametrize("grid", GRIDS, ids=str)
 def test_gptq_beats_rounding_on_unseen_inputs(grid):
     weight, unseen = torch.randn(1, 48, 256), correlated(1000)
     solved = solve(weight, statistics(correlated(8000)), grid)
-    assert output_error(solved, weight, unseen) < 0.4 * output_error(rtn(weight, grid), weight, unseen)
+    nearest = rtn(weight, grid, frames(weight, grid))
+    assert output_error(solved, weight, unseen) < 0.4 * output_error(nearest, weight, unseen)
 
 
 def test_codes_are_those_of_the_papers_algorithm():
     """Given our order, damping and scales, the textbook update with the inverse of H chooses the same codes."""
-    weight, grid = torch.randn(1, 16, 256), IntGrid(4, -1)
+    weight, grid = torch.randn(1, 16, 256), IntGrid(-1, 4)
     metric = factorize(statistics(correlated(8000)), grid)
     solved = gptq(weight, metric, grid)
     order, scale = metric.order[0].flip(0), solved.scales[0, :, 0].double()
@@ -104,17 +110,17 @@ def test_first_tokens_count_for_more():
 
 
 def test_two_bit_errors_do_not_lean_one_way():
-    weight, grid = torch.randn(1, 512, 256), IntGrid(2, 64)
+    weight, grid = torch.randn(1, 512, 256), IntGrid(64, 2)
     error = solve(weight, statistics(torch.randn(4096, 256)), grid).dequantize() - weight
     assert error.mean().abs() < 0.05 * error.std()
 
 
 def test_aiming_makes_up_for_a_drifted_input():
     source, weight = correlated(8000), torch.randn(1, 16, 256)
-    drifted, sums = 0.8 * source, Accumulator(256, CPU)
+    drifted, sums = 0.8 * source, Accumulator(256, CPU, Needs(ranges=True))
     sums.add(drifted)
     sums.add_drift(drifted, source)
-    inputs = sums.finish()
+    inputs = sums.statistics(keep=False)
     aimed = aim_at_source(weight, inputs.drift, factorize(inputs, GRID))
     before, after = ((drifted @ matrix[0].T - source @ weight[0].T).norm() for matrix in (weight, aimed))
     assert after < 0.6 * before

@@ -123,16 +123,19 @@ def quantization_config(folder):
 
 
 def decompress(folder):
-    """Every tensor of an output, with the packed ones decoded by the compressed-tensors library."""
-    from compressed_tensors.compressors import PackedQuantizationCompressor
+    """Every tensor of an output, with the quantized ones decoded by the compressed-tensors library."""
+    from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
+    from compressed_tensors.utils import match_name
 
     tensors = read_tensors(folder)
-    scheme = QuantizationScheme(**quantization_config(folder)["config_groups"]["group_0"])
-    for module in [name.removesuffix(".weight_packed") for name in tensors if name.endswith(".weight_packed")]:
-        names = [f"weight_{part}" for part in ("packed", "scale", "shape", "zero_point")]
+    schemes = [QuantizationScheme(**group) for group in quantization_config(folder)["config_groups"].values()]
+    for module in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
+        (scheme,) = (one for one in schemes if any(t == "Linear" or match_name(module, t) for t in one.targets))
+        names = ["weight", *(f"weight_{part}" for part in ("packed", "scale", "global_scale", "shape", "zero_point"))]
         parts = {name: tensors.pop(f"{module}.{name}") for name in names if f"{module}.{name}" in tensors}
-        tensors[f"{module}.weight"] = PackedQuantizationCompressor.decompress(parts, scheme)["weight"]
+        compressor = BaseCompressor.get_value_from_registry(scheme.format)
+        tensors[f"{module}.weight"] = compressor.decompress(parts, scheme)["weight"]
     return tensors
 
 

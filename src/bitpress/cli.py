@@ -7,15 +7,16 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Iterable
+from dataclasses import Field, fields
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 from . import __version__
 from .errors import BitpressError, OptionError, listing
-from .options import Options, flag
+from .options import FormatName, Options, flag
 from .result import Result
 
 app = typer.Typer(
@@ -26,22 +27,33 @@ app = typer.Typer(
 )
 
 
-def _with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace `**options` in a command's signature with one flag for each field of `Options`."""
+Out = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print each result as one line of JSON.")]
+Command = Callable[..., None]
+
+_CONVERT_OPTIONS = ("max_shard_size", "revision", "overwrite", "log_level")
+
+
+def _with_flags(options: Iterable[Field[Any]]) -> Callable[[Command], Command]:
+    """Replace `**options` in a command's signature with one flag for each of these fields of `Options`."""
     flags = []
-    for option in fields(Options):
+    for option in options:
         about = option.metadata
         info = typer.Option(flag(option.name), help=about["help"], metavar=about["metavar"])
         info.rich_help_panel, info.case_sensitive = about["panel"], False
         kind = about["flag_type"] or option.type
         annotation = Annotated[kind, info]  # type: ignore[valid-type]
-        default = None if option.default == () else option.default
+        default = None if kind == list[str] else option.default
         flags.append(
             inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
         )
-    *own, _ = inspect.signature(command).parameters.values()
-    command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-    return command
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
 
 
 def _show_version(asked: bool) -> None:
@@ -58,17 +70,43 @@ def bitpress(
 
 
 @app.command()
-@_with_option_flags
+@_with_flags(fields(Options))
 def quantize(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")],
-    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    out: Out,
+    as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Turn a Hugging Face model into a quantized checkpoint."""
+    found = _call("quantize", context, model, out, options)
+    for result in found if isinstance(found, list) else [found]:
+        print(json.dumps(result.to_dict()) if as_json else _summary(result))
+
+
+@app.command()
+@_with_flags([option for option in fields(Options) if option.name in _CONVERT_OPTIONS])
+def convert(
+    context: typer.Context,
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A quantized model: a hub id or a folder.")],
+    out: Out,
+    format: Annotated[FormatName, typer.Option(help="The layout to write.", case_sensitive=False)],
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Repack a quantized checkpoint in another format, without loss."""
+    result = _call("convert", context, checkpoint, out, options | {"format": format})
+    summary = f"Wrote {result.out}: {result.linears:,} linears, from {result.source_format} to {result.format}."
+    print(json.dumps(result.to_dict()) if as_json else summary)
+
+
+def _call(function: str, context: typer.Context, model: str, out: str, options: dict[str, Any]) -> Any:
+    # Only what was typed, so that defaults do not outrank a recipe.
+    sources = {name: context.get_parameter_source(name) for name in options}
+    given = {name: options[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
     try:
-        Options(**options)  # a mistake in the flags should not wait for the imports
-        result = _import_quantize(options["log_level"])(model, out, **options)
+        Options(**given)  # a mistake in the flags should not wait for the imports
+        return _import(function, options["log_level"])(model, out, **given)
     except BitpressError as error:
         if options["log_level"] == "debug":
             raise
@@ -77,31 +115,28 @@ def quantize(
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise typer.Exit(130) from None
-    print(json.dumps(result.to_dict()) if as_json else _summary(result))
 
 
-def _import_quantize(log_level: str) -> Callable[..., Result]:
+def _import(function: str, log_level: str) -> Callable[..., Any]:
     if log_level != "debug":
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if log_level in ("warning", "error"):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # The imports make a million objects that never die. Searching them for garbage costs a second.
     gc.disable()
-    from .api import quantize
-
+    imported = getattr(import_module(__package__), function)
     gc.freeze()
     atexit.register(gc.unfreeze)  # or extension modules report their objects as leaked
     gc.enable()
-    return quantize
+    return imported
 
 
 def _summary(result: Result) -> str:
     if result.reused:
         return f"{result.out} already holds this output; nothing to do."
-    groups = "per channel" if result.group_size == -1 else f"groups of {result.group_size}"
     lines = [
         f"Wrote {result.out}: {result.size_bytes / 1e6:,.1f} MB in {result.seconds:.1f} s "
-        f"({result.scheme}, {groups}, {result.method}, {result.format}).",
+        f"({result.scheme}, {result.grain}, {result.method}, {result.format}).",
         f"Quantized {result.linears:,} linears, {result.quantized_share:.1%} of the weights, "
         f"at {result.bits_per_weight:.2f} bits each.",
         *(f"Left ({reason}): {listing(names, 4)}" for reason, names in result.left.items()),

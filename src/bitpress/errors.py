@@ -1,7 +1,10 @@
 """Failures that a user can mend. Each message names the cause and the remedy."""
 
+import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class BitpressError(Exception):
@@ -10,6 +13,16 @@ class BitpressError(Exception):
 
 class OptionError(BitpressError, ValueError):
     """An option has a value that cannot work."""
+
+
+@contextmanager
+def reporting_disk_errors(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise BitpressError(f"The disk of {out} is full ({error.strerror}). Make room and run again.") from error
+        raise BitpressError(f"{error}. Mend that and run again.") from error
 
 
 def gist(error: Exception) -> str:

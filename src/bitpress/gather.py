@@ -3,19 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .devices import batch_tokens, total_memory
-from .grids import Quantized
 from .model.linears import Linear, Slot
 from .model.stream import Forward
 from .model.watch import Watch
-from .stats import Accumulator
+from .stats import SAMPLE_ROWS, Accumulator, Needs
 
 STATISTICS_SHARE = 1 / 4  # of the device's memory; a block whose experts need more is run several times
+STARVED_BELOW = 1 / 8  # tokens for each input channel
+
+K = TypeVar("K")
 
 
 @dataclass(eq=False)
@@ -29,6 +33,16 @@ class Group:
     def slot(self) -> Slot:
         """The product whose input is gathered for them all."""
         return self.linears[0].slot
+
+    @property
+    def starved(self) -> bool:
+        return self.inputs.tokens < STARVED_BELOW * self.inputs.width
+
+    def split(self, key: Callable[[Linear], K]) -> dict[K, list[Linear]]:
+        parts: dict[K, list[Linear]] = {}
+        for linear in self.linears:
+            parts.setdefault(key(linear), []).append(linear)
+        return parts
 
     def add(self, rows: Tensor, forward: Forward) -> None:
         in_order = len(rows) == forward.tokens and not self.linears[0].is_expert
@@ -48,19 +62,25 @@ class Gathering:
         block: nn.Module,
         linears: Sequence[Linear],
         device: torch.device,
+        needs: Needs,
         halved: bool,
         report: Callable[[float], None],
     ) -> None:
         self._model, self._block, self._linears, self._device = model, block, linears, device
-        self._halved, self._report = halved, report
+        self._needs, self._halved, self._report = needs, halved, report
         self._slots: dict[Slot, list[Linear]] = {}
-        for linear in linears:
+        # An expert's linears stay together, as smoothing one changes the others.
+        for linear in sorted(linears, key=lambda linear: -1 if linear.number is None else linear.number):
             self._slots.setdefault(linear.slot, []).append(linear)
-        self._rounded: dict[str, Tensor] | None = None
+        self._rounded: dict[str, Tensor] = {}
 
     def from_source(self, forwards: Sequence[Forward]) -> Iterator[list[Group]]:
         """Statistics of the unquantized model: one run gives them all, and the batches' next inputs too."""
         return self._in_shares(forwards, self._slots, part=1)
+
+    def preview(self, forwards: Sequence[Forward]) -> Iterator[list[Group]]:
+        """The same, but the batches stay where they are."""
+        return self._in_shares(forwards, self._slots, part=0, move_on=False)
 
     def from_both(self, sources: Sequence[Forward], twins: Sequence[Forward]) -> Iterator[list[Group]]:
         """Statistics of the quantized model, whose batches are `twins`, and how far its inputs are from the source's.
@@ -68,10 +88,9 @@ class Gathering:
         The groups must be solved and passed to `adopt` before more are drawn, as later inputs depend on them.
         The two models may route a token to different experts, so those get the source's statistics alone.
         """
-        self._rounded = {}
         dense = [slot for slot, (linear, *_) in self._slots.items() if not linear.is_expert]
         in_order = [
-            Group(group.linears, Accumulator(group.inputs.width, self._device))
+            Group(group.linears, Accumulator(group.inputs.width, self._device, self._needs))
             for group in self._gather(sources[:1], dense, last=False, part=0)
             if group.inputs.tokens
         ]
@@ -96,27 +115,30 @@ class Gathering:
             self._run(twin, watch, last=True)
             self._report(part / len(twins))
 
-    def adopt(self, linear: Linear, weight: Quantized) -> None:
-        """Give the quantized model, if there is one, a solved weight."""
-        if self._rounded is not None and not linear.rearranged:
+    def adopt(self, linear: Linear, weight: Tensor) -> None:
+        """Give the quantized model a solved weight."""
+        if not linear.rearranged:
             if linear.parameter not in self._rounded:
                 self._rounded[linear.parameter] = linear.stored(self._model).clone()
-            linear.cut(self._rounded[linear.parameter]).copy_(weight.dequantize())
+            linear.cut(self._rounded[linear.parameter]).copy_(weight)
 
-    def _in_shares(self, forwards: Sequence[Forward], slots: Iterable[Slot], part: float) -> Iterator[list[Group]]:
+    def _in_shares(
+        self, forwards: Sequence[Forward], slots: Iterable[Slot], part: float, move_on: bool = True
+    ) -> Iterator[list[Group]]:
         tokens, chunk = sum(forward.tokens for forward in forwards), batch_tokens(self._device)
         shares: list[list[Slot]] = [[]]
         room = budget = total_memory(self._device) * STATISTICS_SHARE
-        for slot in slots:
-            width = self._slots[slot][0].shape[1]
-            needed = 2 * width * min(tokens, chunk) + (4 * width**2 if tokens >= chunk else 0)
+        for _, together in groupby(slots, lambda slot: self._slots[slot][0].number):
+            widths = {slot: self._slots[slot][0].shape[1] for slot in together}
+            rows = min(tokens, chunk) + min(tokens, SAMPLE_ROWS)
+            needed = sum(2 * width * rows + (4 * width**2 if tokens >= chunk else 0) for width in widths.values())
             if needed > room and shares[-1]:
                 shares.append([])
                 room = budget
-            shares[-1].append(slot)
+            shares[-1] += widths
             room -= needed
         for share in shares:
-            yield self._gather(forwards, share, last=share is shares[-1], part=part / len(shares))
+            yield self._gather(forwards, share, last=move_on and share is shares[-1], part=part / len(shares))
 
     def _gather(self, forwards: Sequence[Forward], slots: list[Slot], *, last: bool, part: float) -> list[Group]:
         """The groups of `slots`, in the order that the block uses them, and then those that it never does."""
@@ -125,7 +147,7 @@ class Gathering:
         readers = WeakIdKeyDictionary()  # for each input still alive: its group, and its version when it was read
 
         def join(slot: Slot, group: Group | None) -> None:
-            groups[slot] = group or Group([], Accumulator(self._slots[slot][0].shape[1], self._device))
+            groups[slot] = group or Group([], Accumulator(self._slots[slot][0].shape[1], self._device, self._needs))
             groups[slot].linears += self._slots[slot]
 
         def see(slot: Slot, x: Tensor) -> None:

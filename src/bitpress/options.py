@@ -11,6 +11,12 @@ from .errors import OptionError
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
+SCHEMES = ("w2a16", "w3a16", "w4a16", "w8a16", "w8a8", "w4a8", "fp8", "fp8-block", "nvfp4", "mxfp4", "nf4")
+Method = Literal["rtn", "gptq", "awq", "smoothquant", "awq+gptq", "smoothquant+gptq"]
+FormatName = Literal["compressed-tensors", "gptq", "awq", "bitsandbytes", "modelopt", "w4afp8", "mlu"]
+FloatName = Literal["auto", "bfloat16", "float16", "float32"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 
 
@@ -33,13 +39,35 @@ def _option(
 class Options:
     """What to make, from which data, and where to compute it."""
 
-    scheme: Literal["w2a16", "w3a16", "w4a16", "w8a16"] = _option(
-        "w4a16", "Scheme", "Bits for weights and for activations."
+    scheme: str | Sequence[str] = _option(
+        "w4a16",
+        "Scheme",
+        f"One of {', '.join(SCHEMES)}. Default: w4a16. "
+        "Several share one calibration, and get a folder each inside OUT.",
+        metavar="NAME",
+        flag_type=list[str],
     )
-    method: Literal["gptq", "rtn"] = _option(
-        "gptq", "Scheme", "gptq calibrates on data; rtn rounds to nearest and needs none."
+    method: Method | None = _option(
+        None, "Scheme", "rtn rounds to nearest, and needs no data. Default: the best for the scheme."
     )
-    format: Literal["compressed-tensors", "gptq"] = _option("compressed-tensors", "Scheme", "The layout to write.")
+    format: FormatName | None = _option(
+        None, "Scheme", "The layout to write. Default: compressed-tensors, and bitsandbytes for nf4."
+    )
+    recipe: StrPath | None = _option(
+        None,
+        "Scheme",
+        "A TOML file of options, and of other schemes for some layers. Flags outrank it.",
+        metavar="FILE",
+        flag_type=str,
+        recipe=False,
+    )
+    activations: Literal["dynamic", "static", "none"] | None = _option(
+        None, "Scheme", "A scale per token, one per tensor that is measured now, or 16 bits. Default: dynamic."
+    )
+    kv_cache: Literal["fp8"] | None = _option(None, "Scheme", "Measure scales for an FP8 key and value cache.")
+    weight_scales: Literal["group", "channel", "tensor"] | None = _option(
+        None, "Scheme", "What shares a scale. Default: a group; a channel for w8a8 and fp8."
+    )
     group_size: int | None = _option(
         None,
         "Scheme",
@@ -51,6 +79,16 @@ class Options:
     signed_scales: bool = _option(
         False, "Scheme", "Allow negative scales: less error, but a few engine kernels misread them."
     )
+    scale_dtype: FloatName = _option("auto", "Scheme", "The type that scales are stored in. Default: the format's.")
+    alpha: float | None = _option(
+        None,
+        "Scheme",
+        "The strength of smoothing, from 0 to 1. Default: searched for each linear.",
+        metavar="A",
+        least=0,
+    )
+    per_expert_smoothing: bool = _option(False, "Scheme", "Give each expert its own smoothing factors.")
+    mlu_qzeros: bool = _option(False, "Scheme", "Add the all-zero qzeros that some readers of --format mlu want.")
     effort: Literal["fast", "balanced", "best"] = _option(
         "balanced", "Scheme", "fast calibrates on fewer tokens; best also aims at the source's outputs."
     )
@@ -95,25 +133,35 @@ class Options:
     repetition_penalty: float = _option(1.0, "Generation", "Above 1 discourages repeats.", least=0.01)
 
     device: str = _option("auto", "Run", "auto, cpu, cuda:N or any other torch device.", metavar="D", recipe=False)
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
-        "auto", "Run", "The type computed in and stored. auto stores the source's."
-    )
+    dtype: FloatName = _option("auto", "Run", "The type computed in and stored. auto stores the source's.")
     max_shard_size: str | int = _option("5GB", "Run", "The largest weight file.", metavar="SIZE", flag_type=str)
     revision: str | None = _option(None, "Run", "A branch, tag or commit of a hub model.", metavar="R")
     trust_remote_code: bool = _option(False, "Run", "Run the Python code that comes with the model.", recipe=False)
+    dump: StrPath | None = _option(
+        None,
+        "Run",
+        "Save the token ids used, each layer's ranges and the smoothed weights in a new folder.",
+        metavar="DIR",
+        flag_type=str,
+        recipe=False,
+    )
     overwrite: bool = _option(
         False, "Run", "Replace an earlier bitpress output, once the new one is complete.", recipe=False
     )
-    log_level: Literal["debug", "info", "warning", "error"] = _option(
-        "info", "Run", "How much to say on stderr. Progress shows at info.", recipe=False
-    )
+    log_level: LogLevel = _option("info", "Run", "How much to say on stderr. Progress shows at info.", recipe=False)
 
     def __post_init__(self) -> None:
         for option in fields(self):
             _check(option.name, getattr(self, option.name), option.type, option.metadata["least"])
         for name in ("skip", "only"):
-            globs = getattr(self, name) or ()
-            object.__setattr__(self, name, (globs,) if isinstance(globs, str) else tuple(globs))
+            object.__setattr__(self, name, _texts(name, getattr(self, name) or ()))
+        for scheme in self.schemes or [""]:
+            if scheme not in SCHEMES:
+                raise OptionError(f"--scheme is {scheme!r}; choose one of {', '.join(SCHEMES)}.")
+        if self.alpha is not None and self.alpha > 1:
+            raise OptionError(f"--alpha is {self.alpha}; it must be from 0 to 1.")
+        if self.mlu_qzeros and self.format != "mlu" and self.recipe is None:
+            raise OptionError("--mlu-qzeros is for --format mlu.")
         if self.group_size is not None and self.group_size != -1 and self.group_size < 8:
             raise OptionError(f"--group-size is {self.group_size}; use 8 or more, or -1 for one scale per channel.")
         if self.signed_scales and self.asymmetric:
@@ -123,10 +171,11 @@ class Options:
         parse_size(self.max_shard_size)
 
     @property
-    def bits(self) -> int:
-        return int(self.scheme[1])
+    def schemes(self) -> tuple[str, ...]:
+        names = (name.strip().lower() for text in _texts("scheme", self.scheme) for name in text.split(","))
+        return tuple(dict.fromkeys(names))
 
-    def recipe(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """The options that shape the output, as JSON values."""
         chosen = {option.name: getattr(self, option.name) for option in fields(self) if option.metadata["recipe"]}
         tokenizer = None if self.tokenizer is None else public_name(self.tokenizer)
@@ -154,11 +203,22 @@ def parse_size(size: str | int) -> int:
     return count
 
 
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(text, str) for text in texts):
+        raise OptionError(f"{flag(name)} is {value!r}; it must be text or a list of texts.")
+    return texts
+
+
 def _check(name: str, value: Any, kind: Any, least: float | None) -> None:
+    if len(choices := get_args(kind)) == 2 and choices[1] is type(None):
+        if value is None:
+            return
+        kind = choices[0]
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise OptionError(f"{flag(name)} is {value!r}; choose one of {', '.join(get_args(kind))}.")
-    wanted = {int: "a whole number", int | None: "a whole number", float: "a number", bool: "True or False"}.get(kind)
+    wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}.get(kind)
     if wanted and not isinstance(value, float | int if kind is float else kind):
         raise OptionError(f"{flag(name)} is {value!r}; it must be {wanted}.")
-    if least is not None and value is not None and not value >= least:
+    if least is not None and not value >= least:
         raise OptionError(f"{flag(name)} is {value}; it must be at least {least}.")

@@ -1,23 +1,28 @@
 """Decides what becomes of every tensor, from the config and the tensor headers, before any work is done."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import translate
+from functools import cache, cached_property
 from glob import escape
 
 import torch
 
 from .checkpoint import Spec
 from .errors import BitpressError, OptionError, listing
-from .formats import FORMATS, Format
-from .grids import IntGrid
+from .formats import Contents, Format, check_contents, report_engines
+from .grids import Fp8ScaledIntGrid
 from .model import linears as kinds
-from .model.linears import Left, Linear, find_linears
-from .model.siblings import fused_name
+from .model.cache import Attention, find_attention
+from .model.linears import Left, Linear
+from .model.siblings import fused_name, matrix_name
 from .model.skeleton import Skeleton
 from .options import Options
 from .progress import Progress
+from .recipe import Recipe, Rule, scale_dtype
+from .schemes import Scheme, make_scheme
+from .stats import Needs
 
 GROUP_SIZES = (128, 64, 32)
 ODD_SHARE = 0.05  # so few weights may be left for their shape, unless the user chose the group size
@@ -29,74 +34,138 @@ _UNASKED = (kinds.OUTSIDE, kinds.SHARED, kinds.NOT_LINEAR, kinds.CONVERTED, kind
 
 @dataclass(frozen=True)
 class Plan:
-    grid: IntGrid
-    format: Format
-    dtype: torch.dtype
+    recipe: Recipe
+    """With the group sizes that were chosen."""
+    schemes: dict[Linear, Scheme]
     blocks: list[list[Linear]]
     """What to quantize in each block."""
     left: list[Left]
+    attentions: list[Attention]
+    """Those that get scales for their cache."""
+    contents: Contents
     copies: dict[str, str]
     """Source tensors that are carried over, and their names in the output."""
+    held_back: set[str]
+    """Those of them that smoothing may change."""
     layout: dict[str, Spec]
     """Every tensor of the output."""
 
     @property
-    def linears(self) -> list[Linear]:
-        return [linear for block in self.blocks for linear in block]
+    def options(self) -> Options:
+        return self.recipe.options
 
-    def left_modules(self) -> list[str]:
-        """What the quantization config must exempt, in the source's spelling and in transformers'."""
-        names = [name for item in self.left if item.reason != kinds.EMBEDDING for name in (item.name, item.module)]
-        experts = [whole for whole in map(fused_name, names) if whole.endswith("experts")]
-        return list(dict.fromkeys(names + experts))
+    @property
+    def format(self) -> Format:
+        return self.recipe.format
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.contents.dtype
+
+    @cached_property
+    def depth(self) -> int:
+        """How many blocks have to run."""
+        return max(item.block for items in (self.schemes, self.attentions) for item in items) + 1
+
+    @cached_property
+    def siblings(self) -> dict[str, list[Linear]]:
+        """The linears in each matrix of the engine."""
+        matrices: dict[str, list[Linear]] = {}
+        for linear in self.schemes:
+            matrices.setdefault(matrix_name(linear.name), []).append(linear)
+        return matrices
+
+    @cached_property
+    def smooths(self) -> bool:
+        return any(scheme.smoothing for scheme in self.schemes.values())
+
+    @cached_property
+    def folds(self) -> bool:
+        return _folds(self.format, self.schemes.values())
+
+    @cached_property
+    def runs_twice(self) -> bool:
+        """Whether a quantized copy of the activations runs beside the source's."""
+        return self.options.effort == "best" and any(scheme.uses_gptq for scheme in self.schemes.values())
+
+    @cached_property
+    def needs(self) -> Needs:
+        schemes = set(self.schemes.values())
+        gram = any(scheme.uses_gptq or scheme.smoothing == "awq" for scheme in schemes)
+        inputs = any(scheme.static or self.format.has_input_factor(scheme) for scheme in schemes)
+        return Needs(gram, ranges=inputs or self.smooths or self.options.dump is not None or not gram)
 
 
-def make_plan(skeleton: Skeleton, options: Options, dtype: torch.dtype, progress: Progress) -> Plan:
-    format = FORMATS[options.format]
-    linears, left = find_linears(skeleton)
+def make_plan(
+    skeleton: Skeleton, found: tuple[list[Linear], list[Left]], recipe: Recipe, dtype: torch.dtype, progress: Progress
+) -> Plan:
+    """`found` is what `find_linears` gave."""
+    options, format = recipe.options, recipe.format
+    linears, left = list(found[0]), list(found[1])
 
     def leave(chosen: set[Linear], reason: str) -> None:
         left.extend(Left(linear.name, linear.module, linear.count, reason) for linear in linears if linear in chosen)
         linears[:] = [linear for linear in linears if linear not in chosen]
 
     leave(_unwanted(linears, left, options, progress), SKIPPED)
-    if options.group_size is None:
-        odd = _with_siblings(linears, [linear for linear in linears if linear.shape[1] % 32 or linear.shape[0] < 32])
-        if _count(odd) <= ODD_SHARE * _count(linears):
-            leave(odd, ODD_SHAPE)
+    rules = _rules(linears, recipe, progress)
+    odd = _with_siblings(linears, [linear for linear in linears if _is_odd(linear, rules[linear])])
+    if _count(odd) <= ODD_SHARE * _count(linears) and format.skips:
+        leave(odd, ODD_SHAPE)
     _check_coverage(linears, left, options)
 
-    grid = IntGrid(options.bits, _group_size(linears, options, progress), not options.asymmetric, options.signed_scales)
-    _check_format(linears, format, grid, options)
-    if caveat := format.caveat(grid):
-        progress.warn(caveat)
-    if options.format == "compressed-tensors" and (what := _beyond_transformers(linears, left, grid)):
-        progress.warn(f"transformers' own loader (5.27) cannot read {what}. Serve this output with vLLM or SGLang.")
+    stored, settled = scale_dtype(format, options.scale_dtype, dtype), {}
+    for rule in dict.fromkeys([recipe.main, *recipe.layers, *rules.values()]):
+        scheme = _with_group_size(rule, [linear for linear in linears if rules[linear] is rule], format, progress)
+        settled[rule] = replace(rule, scheme=replace(scheme, scale_dtype=stored))
+    recipe = replace(recipe, main=settled[recipe.main], layers=[settled[rule] for rule in recipe.layers])
+    schemes = {linear: settled[rules[linear]].scheme for linear in linears}
+
+    contents = _contents(schemes, left, dtype, kv_cache=options.kv_cache is not None)
+    check_contents(format, contents, {linear.name: linear.shape for linear in linears})
+    report_engines(format, contents, progress)
 
     blocks: list[list[Linear]] = [[] for _ in skeleton.blocks]
     for linear in linears:
         blocks[linear.block].append(linear)
+    attentions = find_attention(skeleton) if options.kv_cache else []
     copies = _copies(skeleton, linears)
-    return Plan(grid, format, dtype, blocks, left, copies, _layout(skeleton, linears, copies, format, grid, dtype))
+    smoothed = [index for index, block in enumerate(blocks) if _folds(format, map(schemes.__getitem__, block))]
+    held_back = {name for index in smoothed for name in _own_sources(skeleton, index) if name in copies}
+    layout = _layout(skeleton, schemes, attentions, copies, format, dtype)
+    return Plan(recipe, schemes, blocks, left, attentions, contents, copies, held_back, layout)
 
 
 def _unwanted(linears: list[Linear], left: list[Left], options: Options, progress: Progress) -> set[Linear]:
-    def matched(flag: str, globs: Sequence[str], others: Sequence[Left]) -> set[Linear]:
-        found: set[Linear] = set()
-        for glob in globs:
-            matches = _matcher(glob)
-            hits = set(filter(matches, linears))
-            if not hits and not any(map(matches, others)):
-                example = f" Globs match whole names, such as {linears[-1].name}; try '*{glob}*'." if linears else ""
-                raise OptionError(f"{flag} {glob!r} matches no linear that can be quantized.{example}")
-            found |= hits
-        widened = _with_siblings(linears, found)
-        if added := [linear.name for linear in linears if linear in widened and linear not in found]:
-            progress.warn(f"{flag} also takes {listing(added)}, which engines fuse with what it names.")
-        return widened
+    skipped = _matched("--skip", options.skip, linears, left, progress)
+    return skipped | (set(linears) - _matched("--only", options.only, linears, (), progress) if options.only else set())
 
-    skipped = matched("--skip", options.skip, left)
-    return skipped | (set(linears) - matched("--only", options.only, ()) if options.only else set())
+
+def _rules(linears: list[Linear], recipe: Recipe, progress: Progress) -> dict[Linear, Rule]:
+    rules = dict.fromkeys(linears, recipe.main)
+    if dense := recipe.format.for_dense():
+        dictated = Rule((), make_scheme(dense, method=recipe.main.scheme.method), sized=True)
+        rules |= {linear: dictated for linear in linears if not linear.is_expert}
+    for rule in reversed(recipe.layers):
+        rules |= dict.fromkeys(_matched("The recipe's match", rule.globs, linears, (), progress), rule)
+    return rules
+
+
+def _matched(
+    flag: str, globs: Sequence[str], linears: list[Linear], others: Sequence[Left], progress: Progress
+) -> set[Linear]:
+    found: set[Linear] = set()
+    for glob in globs:
+        matches = _matcher(glob)
+        hits = set(filter(matches, linears))
+        if not hits and not any(map(matches, others)):
+            example = f" Globs match whole names, such as {linears[-1].name}; try '*{glob}*'." if linears else ""
+            raise OptionError(f"{flag} {glob!r} matches no linear that can be quantized.{example}")
+        found |= hits
+    widened = _with_siblings(linears, found)
+    if added := [linear.name for linear in linears if linear in widened and linear not in found]:
+        progress.warn(f"{flag} also takes {listing(added)}, which engines fuse with what it names.")
+    return widened
 
 
 def _matcher(glob: str) -> Callable[[Linear | Left], bool]:
@@ -130,45 +199,61 @@ def _check_coverage(linears: list[Linear], left: list[Left], options: Options) -
         raise OptionError("Nothing is left to quantize. Loosen --skip or --only.")
 
 
-def _group_size(linears: list[Linear], options: Options, progress: Progress) -> int:
-    widths = {linear.shape[1] for linear in linears}
+def _is_odd(linear: Linear, rule: Rule) -> bool:
+    scheme = rule.scheme
+    if scheme.weight_scales != "group" or (rule.sized and not scheme.has_fixed_groups):
+        return False
+    return linear.shape[0] < 32 or linear.shape[1] % (scheme.grid.group_size if scheme.has_fixed_groups else 32) != 0
+
+
+def _with_group_size(rule: Rule, linears: list[Linear], format: Format, progress: Progress) -> Scheme:
+    scheme, widths = rule.scheme, {linear.shape[1] for linear in linears}
+    if scheme.weight_scales != "group" or not linears:
+        return scheme
     fitting = [size for size in GROUP_SIZES if not any(width % size for width in widths)]
-    if options.group_size is None and fitting:
-        progress.note(f"Using groups of {fitting[0]}, the largest of 128, 64 and 32 that divides every width.")
-        return fitting[0]
-    size = options.group_size or GROUP_SIZES[-1]
-    if size != -1 and (misfits := [linear for linear in linears if linear.shape[1] % size]):
+    size = scheme.grid.group_size
+    if not (rule.sized or scheme.has_fixed_groups):
+        size = fitting[0] if fitting else GROUP_SIZES[-1]
+        if fitting:
+            progress.note(f"Using groups of {size}, the largest of 128, 64 and 32 that divides every width.")
+    if misfits := [linear for linear in linears if linear.shape[1] % size]:
         sizes = ", ".join(str(width) for width in sorted(widths) if width % size)
         globs = dict.fromkeys(f"--skip '*.{escape(linear.name.rpartition('.')[2])}'" for linear in misfits)
+        other = "another --scheme" if scheme.has_fixed_groups else f"--group-size {fitting[0] if fitting else -1}"
         raise OptionError(
             f"A group size of {size} does not divide the input width ({sizes}) of "
-            f"{listing((linear.name for linear in misfits), 20)}. Use --group-size {fitting[0] if fitting else -1}"
+            f"{listing((linear.name for linear in misfits), 20)}. Use {other}"
             + ("." if len(misfits) == len(linears) else f", or {' '.join(globs)}.")
         )
-    return size
+    if scheme.name == "w4a8" and size == 128 and format.rounds_scales_to_fp8:
+        return replace(scheme, grid=Fp8ScaledIntGrid(size, 4))
+    return replace(scheme, grid=replace(scheme.grid, group_size=size))
 
 
-def _check_format(linears: list[Linear], format: Format, grid: IntGrid, options: Options) -> None:
-    multiple = format.multiple(grid)
-    if misfits := [linear.name for linear in linears if linear.shape[0] % multiple or linear.shape[1] % multiple]:
-        raise OptionError(
-            f"--format {options.format} cannot hold {options.scheme} for {listing(misfits)}: both sides of a matrix "
-            f"must be multiples of {multiple}. Use --format compressed-tensors, or --skip them."
-        )
+def _folds(format: Format, schemes: Iterable[Scheme]) -> bool:
+    return any(scheme.smoothing and not format.has_input_factor(scheme) for scheme in schemes)
 
 
-def _beyond_transformers(linears: list[Linear], left: list[Left], grid: IntGrid) -> str | None:
-    """Sound outputs that it fails on, or worse, loads with random weights in their place."""
-    experts = [linear for linear in linears if linear.expert is not None]
-    if any(linear.origin != f"{linear.name}.weight" for linear in experts):
-        return "quantized experts of a model that stores them in 3-D tensors"
-    if any(linear.rearranged or (linear.transposed and linear.expert is None) for linear in linears):
-        return "quantized linears that it transposes or splits on loading"
-    if experts and not grid.symmetric:
-        return "asymmetric experts"
-    if any(fused_name(item.name).endswith("experts") for item in left if item.reason == SKIPPED):
-        return "experts that were left unquantized"
-    return None
+def _own_sources(skeleton: Skeleton, block: int) -> list[str]:
+    return [skeleton.origins[name][0].name for name in skeleton.parameters(block) if name not in skeleton.tied]
+
+
+def _contents(schemes: Mapping[Linear, Scheme], left: list[Left], dtype: torch.dtype, kv_cache: bool) -> Contents:
+    names = [name for item in left if item.reason != kinds.EMBEDDING for name in (item.name, item.module)]
+    unlike = None  # transformers fails on these, or worse, loads random weights in their place
+    if any(linear.stacked_in_source for linear in schemes):
+        unlike = "quantized experts of a model that stores them in 3-D tensors, which it may leave at random values"
+    elif any(linear.rearranged or (linear.transposed and linear.expert is None) for linear in schemes):
+        unlike = "quantized linears that it transposes or splits on loading"
+    return Contents(
+        schemes={linear.name: scheme for linear, scheme in schemes.items()},
+        left=list(dict.fromkeys(names + [whole for whole in map(fused_name, names) if whole.endswith("experts")])),
+        dtype=dtype,
+        spellings={linear.name: linear.module for linear in schemes},
+        skipped=[item.name for item in left if item.reason in (SKIPPED, ODD_SHAPE)],
+        kv_cache=kv_cache,
+        unlike_transformers=unlike,
+    )
 
 
 def _copies(skeleton: Skeleton, linears: list[Linear]) -> dict[str, str]:
@@ -190,7 +275,12 @@ def _copies(skeleton: Skeleton, linears: list[Linear]) -> dict[str, str]:
 
 
 def _layout(
-    skeleton: Skeleton, linears: list[Linear], copies: dict[str, str], format: Format, grid: IntGrid, dtype: torch.dtype
+    skeleton: Skeleton,
+    schemes: Mapping[Linear, Scheme],
+    attentions: list[Attention],
+    copies: dict[str, str],
+    format: Format,
+    dtype: torch.dtype,
 ) -> dict[str, Spec]:
     source, layout = skeleton.source, {}
     parameters = {origin.name: name for name, origins in skeleton.origins.items() for origin in origins}
@@ -199,9 +289,12 @@ def _layout(
         recast = dtype != source.dtype == spec.dtype
         keep = not recast or skeleton.needs_float32(parameters.get(name, name), dtype)
         layout[new_name] = spec if keep else Spec(spec.shape, dtype)
-    for linear in linears:
-        layout |= {f"{linear.name}.{part}": spec for part, spec in format.layout(*linear.shape, grid, dtype).items()}
+    parts_of = cache(format.layout)
+    for linear, scheme in schemes.items():
+        layout |= {f"{linear.name}.{part}": spec for part, spec in parts_of(linear.shape, scheme, dtype).items()}
         if linear.stacked_bias:
             layout[f"{linear.name}.bias"] = Spec(linear.shape[:1], dtype)
-    # By layer and not by letter, so that a layer's tensors share a shard.
-    return dict(sorted(layout.items(), key=lambda item: re.sub(r"\d+", lambda n: n[0].zfill(9), item[0])))
+    scale = format.encode_kv_scale(torch.ones(()), dtype)
+    for attention in attentions:
+        layout |= {f"{attention.name}.{part}": Spec(tuple(scale.shape), scale.dtype) for part in format.kv_scales or ()}
+    return layout

@@ -26,6 +26,7 @@ class Result:
     method: str
     format: str
     group_size: int
+    weight_scales: str
     linears: int
     """How many matrices were quantized."""
     quantized_share: float
@@ -38,11 +39,17 @@ class Result:
     starved: dict[str, int]
     """Linears that saw few calibration tokens or none, such as rarely chosen experts, and how many they saw."""
     data: DataUse | None
+    engines: dict[str, str | None]
+    """The engines that read the format: None for those that load this output, else what keeps them from it."""
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
     """What the run chose or warned of."""
     reused: bool = False
     """True when `out` already held this very output, so nothing was done."""
+
+    @property
+    def grain(self) -> str:
+        return f"groups of {self.group_size}" if self.weight_scales == "group" else f"a scale per {self.weight_scales}"
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"out": str(self.out)}
@@ -52,3 +59,20 @@ class Result:
         data = values["data"] and DataUse(**values["data"])
         typed: dict[str, Any] = {"out": Path(values["out"]), "data": data}
         return cls(**values | typed)
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A checkpoint that was repacked."""
+
+    out: Path
+    source_format: str
+    format: str
+    linears: int
+    size_bytes: int
+    engines: dict[str, str | None]
+    """As in `Result`."""
+    seconds: float = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"out": str(self.out)}

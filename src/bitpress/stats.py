@@ -4,7 +4,7 @@ With `X [token, in]` as the input, the output error of any weight change `E` is 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,26 @@ from .kernels.reference import strips
 # Attention returns to a row's first token from every later one, so an error there spreads over the whole row.
 # First tokens are weighted up until they make this share of the Gram matrix.
 FIRST_TOKENS_SHARE = 0.03
+SAMPLE_ROWS = 384  # at most, and at least a third of that
+
+
+@dataclass(frozen=True)
+class Needs:
+    gram: bool = True
+    ranges: bool = False
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """How large the channels of one input are."""
+
+    peaks: Tensor
+    """`[in]`, the largest magnitudes."""
+    sizes: Tensor
+    """`[in]`, the sums of the magnitudes."""
+    sample: Tensor
+    """`[token, in]`, evenly spaced rows of `X`."""
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +50,14 @@ class Statistics:
     """`[batch]`."""
     drift: Tensor | None = None
     """`(S - X)ᵀX`, when `X` comes from the quantized model and `S` from the source."""
+
+    def divided(self, factor: Tensor | None, *, in_place: bool) -> "Statistics":
+        """Those of `X / factor`. The solver overwrites them, so unless `in_place` they are a copy."""
+        gram = self.gram if in_place else self.gram.clone()
+        if factor is None:
+            return replace(self, gram=gram)
+        drift = None if self.drift is None else self.drift / factor / factor[:, None]
+        return Statistics(gram.div_(factor).div_(factor[:, None]), self.total / factor, self.tokens, drift)
 
     @staticmethod
     def join(parts: Sequence["Statistics"]) -> "Statistics":
@@ -46,8 +74,12 @@ class Accumulator:
     The square matrix is made only when the first chunk is full: a rarely chosen expert costs just its rows.
     """
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        self.width, self.device, self.tokens = width, device, 0
+    def __init__(self, width: int, device: torch.device, needs: Needs) -> None:
+        self.width, self.device, self.needs, self.tokens = width, device, needs, 0
+        self._peaks, self._sizes = torch.zeros(2, width, device=device)
+        self._sample = torch.empty(0, width, dtype=torch.bfloat16, device=device)
+        self._stride, self._ranged = 1, False
+        self._statistics: Statistics | None = None
         self._chunk = batch_tokens(device)
         self._waiting: list[Tensor] = []
         self._firsts: list[Tensor] = []
@@ -56,7 +88,7 @@ class Accumulator:
 
     def add(self, rows: Tensor, length: int | None = None) -> None:
         """`rows` is `[token, in]`. If they are whole sequences, one after another, `length` is that of each."""
-        if length is not None:
+        if length is not None and self.needs.gram:
             self._firsts.append(rows[::length].clone())
         while len(rows):
             part, rows = rows.tensor_split([self._chunk - self.tokens % self._chunk])
@@ -72,9 +104,25 @@ class Accumulator:
         product = (source_rows - rows).to(fast).T @ rows.to(fast)
         self._drift = product.float() if self._drift is None else self._drift.add_(product)
 
-    def finish(self) -> Statistics:
-        """Hand the sums over; the accumulator keeps no reference to them."""
-        gram, total = self._flush()
+    def is_finite(self) -> bool:
+        parts = [self._sizes, *self._waiting, *([self._sums[0].diagonal()] if self._sums else [])]
+        return bool(torch.stack([part.sum(dtype=torch.float32) for part in parts]).isfinite().all())
+
+    def ranges(self) -> Ranges:
+        if self._waiting and not self._ranged:
+            self._add_ranges(torch.cat(self._waiting))
+        self._ranged = True
+        return Ranges(self._peaks, self._sizes, self._sample, self.tokens)
+
+    def statistics(self, *, keep: bool) -> Statistics:
+        """Unless they are to be kept, the accumulator lets go of them."""
+        found = self._statistics or self._finish()
+        self._statistics = found if keep else None
+        return found
+
+    def _finish(self) -> Statistics:
+        self._flush()
+        gram, total = self._moments()
         if self._firsts:
             firsts = torch.cat(self._firsts).float()
             wanted = FIRST_TOKENS_SHARE * gram.trace() / len(firsts)
@@ -86,12 +134,25 @@ class Accumulator:
         self._sums, self._drift, self._firsts = None, None, []
         return Statistics(gram[None], total[None], total.new_full((1,), self.tokens), drift)
 
-    def _flush(self) -> tuple[Tensor, Tensor]:
+    def _flush(self) -> None:
+        if self._waiting:
+            rows = torch.cat(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
+            if self.needs.gram:
+                kernels_for(self.device).add_moments(*self._moments(), rows)
+            if self.needs.ranges and not self._ranged:
+                self._add_ranges(rows)
+            self._waiting.clear()
+
+    def _moments(self) -> tuple[Tensor, Tensor]:
         if self._sums is None:
             total = torch.zeros(self.width, dtype=torch.float32, device=self.device)
             self._sums = total.new_zeros(self.width, self.width), total
-        if self._waiting:
-            rows = torch.cat(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
-            kernels_for(self.device).add_moments(*self._sums, rows)
-            self._waiting.clear()
         return self._sums
+
+    def _add_ranges(self, rows: Tensor) -> None:
+        kernels_for(self.device).add_ranges(self._peaks, self._sizes, rows)
+        # Strides are powers of three, which do not fall into step with the usual lengths of rows.
+        while self.tokens > SAMPLE_ROWS * self._stride:
+            self._sample, self._stride = self._sample[::3], 3 * self._stride
+        first = (len(rows) - self.tokens) % self._stride
+        self._sample = torch.cat([self._sample, rows[first :: self._stride].bfloat16()])

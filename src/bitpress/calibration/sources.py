@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from ..errors import BitpressError, OptionError, gist
 from ..options import Options, StrPath, public_name
-from ..progress import Progress
 from . import files
 from .files import Record
 
@@ -46,13 +45,9 @@ class DataSource:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def find_sources(options: Options, progress: Progress) -> list[DataSource]:
-    """Checks that files exist, but reads nothing yet. Empty for a method that needs no data."""
+def find_sources(options: Options) -> list[DataSource]:
+    """Checks that files exist, but reads nothing yet."""
     data = options.data
-    if options.method == "rtn":
-        if data is not None:
-            progress.warn("--method rtn does not calibrate, so --data is not read.")
-        return []
     if data is None:
         name = "built-in mix (model-written)"
         return [DataSource("built-in", name, name, _builtin_records)]

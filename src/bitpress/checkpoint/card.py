@@ -8,13 +8,36 @@ from typing import Any
 import yaml
 
 from ..options import Options, flag
-from ..result import Result
+from ..result import Converted, Result
 from .location import Location
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
 
 
 def model_card(source: Location, recipe: Mapping[str, Any], data: Sequence[Mapping[str, str]], result: Result) -> str:
+    parts = [
+        f"# Quantized to {result.scheme} with bitpress",
+        f"{result.quantized_share:.1%} of the weights are quantized with {result.method.upper()}, {result.grain}, at "
+        f"{result.bits_per_weight:.2f} bits each, in the {result.format} format. The source's licence applies.",
+        _engines(result.engines),
+        _verbatim(_command(source, recipe, data)),
+    ]
+    if result.data:
+        parts.append(f"It was calibrated on {result.data.tokens:,} tokens in {result.data.rows:,} rows of:")
+        parts.append(_verbatim("\n".join(f"{item['name']}  sha256:{item['sha256']}" for item in data)))
+    return _card(source, result.format, parts, "Its figures are those of the unquantized model.")
+
+
+def conversion_card(source: Location, result: Converted) -> str:
+    parts = [
+        f"# Repacked as {result.format} with bitpress",
+        f"The codes and scales are those of the {result.source_format} source, whose licence applies.",
+        _engines(result.engines),
+    ]
+    return _card(source, result.format, parts, "What it says of formats and engines is about the source.")
+
+
+def _card(source: Location, format: str, parts: list[str], caution: str) -> str:
     metadata, body = _source_card(source)
     # Scores and lineage were the source's, and are not true of this model.
     for key in ("model-index", "base_model", "base_model_relation"):
@@ -23,22 +46,18 @@ def model_card(source: Location, recipe: Mapping[str, Any], data: Sequence[Mappi
         metadata["base_model"] = source.name
         metadata["base_model_relation"] = "quantized"
     tags = metadata.get("tags") or []
-    metadata["tags"] = [*(tags if isinstance(tags, list) else [tags]), "bitpress", result.format]
+    tags = tags if isinstance(tags, list) else [tags]
+    metadata["tags"] = tags + [tag for tag in ("bitpress", format) if tag not in tags]
 
-    groups = "one scale per channel" if result.group_size == -1 else f"groups of {result.group_size}"
-    parts = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---",
-        f"# Quantized to {result.scheme} with bitpress",
-        f"{result.quantized_share:.1%} of the weights are quantized with {result.method.upper()}, {groups}, at "
-        f"{result.bits_per_weight:.2f} bits each, in the {result.format} format. The source's licence applies.",
-        _verbatim(_command(source, recipe, data)),
-    ]
-    if result.data:
-        parts.append(f"It was calibrated on {result.data.tokens:,} tokens in {result.data.rows:,} rows of:")
-        parts.append(_verbatim("\n".join(f"{item['name']}  sha256:{item['sha256']}" for item in data)))
+    parts = [f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---", *parts]
     if body.strip():
-        parts += ["---", "The source model's card follows. Its figures are those of the unquantized model.", body]
+        parts += ["---", f"The source model's card follows. {caution}", body]
     return "\n\n".join(parts).rstrip("\n") + "\n"
+
+
+def _engines(engines: Mapping[str, str | None]) -> str:
+    lines = (f"- {name} does **not** load {why}." if why else f"- {name} reads it." for name, why in engines.items())
+    return "\n".join(lines)
 
 
 def _source_card(source: Location) -> tuple[dict[str, Any], str]:
@@ -53,13 +72,15 @@ def _source_card(source: Location) -> tuple[dict[str, Any], str]:
 
 
 def _command(source: Location, recipe: Mapping[str, Any], data: Sequence[Mapping[str, str]]) -> str:
-    defaults = Options().recipe()
+    defaults = Options().settings()
     chosen = {**recipe, "revision": source.commit, "data": [item["name"] for item in data if item["kind"] == "named"]}
-    words = ["bitpress", "quantize", source.name, "OUT"]
+    words = ["bitpress", "quantize", source.name, "OUT", *(["--recipe", "recipe.toml"] if chosen.pop("layers") else [])]
+    implied = {"format": "compressed-tensors", "weight_scales": "group"}
+    defaults |= implied | ({"activations": "none"} if recipe["scheme"].endswith("a16") else {})
     for name, value in chosen.items():
         if value is True:
             words.append(flag(name))
-        elif name in ("scheme", "method") or value != defaults.get(name):
+        elif name == "scheme" or value != defaults.get(name):
             for one in value if isinstance(value, list) else [value]:
                 words += [flag(name), str(one)]
     return shlex.join(words)

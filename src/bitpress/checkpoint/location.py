@@ -28,6 +28,8 @@ _STALE = (
     "quantization_config.json",
     "*quant_config.json",
     "recipe.yaml",
+    "recipe.toml",
+    "smooth_info.json",
     "bitpress.json",
 )
 

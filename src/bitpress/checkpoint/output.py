@@ -8,7 +8,7 @@ which is how we know what we may delete.
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -41,19 +41,24 @@ class Output:
         )
         return manifest if intact else None
 
-    def begin(self, needed_bytes: int, overwrite: bool) -> None:
+    def begin(self, needed_bytes: int, overwrite: bool, source: Path, side_files: Sequence[str]) -> None:
+        """Start the new output with the `side_files` of the `source` folder."""
         if self._manifest() is not None and not overwrite:
             raise BitpressError(
                 f"{self.folder} holds an earlier output that differs from this one in its source, data, options or "
                 "files. Choose another folder, or pass --overwrite."
             )
         self._refuse_foreign_files()
+        needed_bytes += sum((source / name).stat().st_size for name in side_files)
         if needed_bytes > (free := shutil.disk_usage(self.folder).free):
             raise BitpressError(
                 f"The output needs {needed_bytes / 1e6:,.1f} MB, but the disk of {self.folder} has "
                 f"{free / 1e6:,.1f} MB free. Make room, or choose another folder."
             )
         self.staging.mkdir()
+        for name in side_files:
+            (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, self.staging / name)
 
     def publish(self, manifest: dict[str, Any]) -> None:
         sizes = {name: (self.staging / name).stat().st_size for name in files_in(self.staging)}

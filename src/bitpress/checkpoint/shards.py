@@ -5,6 +5,7 @@ start and none has to wait in memory for the rest of its shard.
 """
 
 import json
+import re
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,7 +36,7 @@ class ShardWriter:
                 raise AssertionError(f"{name} was planned as {spec}, not {tensor.shape} {tensor.dtype}")
             with path.open("r+b") as file:
                 file.seek(offset)
-                file.write(tensor.contiguous().cpu().view(-1).view(torch.uint8).numpy().data)
+                file.write(tensor.contiguous().cpu().as_strided([spec.numel], [1]).view(torch.uint8).numpy().data)
 
     def finish(self) -> None:
         if self._places:
@@ -59,7 +60,8 @@ def _split(layout: Mapping[str, Spec], max_bytes: int) -> list[dict[str, Spec]]:
     """Fill shards in order. A tensor larger than `max_bytes` gets one to itself."""
     shards: list[dict[str, Spec]] = []
     room = 0
-    for name, spec in layout.items():
+    # By layer and not by letter, so that a layer's tensors share a shard.
+    for name, spec in sorted(layout.items(), key=lambda item: re.sub(r"\d+", lambda n: n[0].zfill(9), item[0])):
         needed = spec.nbytes + len(name) + 128  # with its entry in the header
         if needed > room:
             shards.append({})

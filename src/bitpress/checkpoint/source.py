@@ -3,8 +3,11 @@
 import hashlib
 import zipfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -19,11 +22,12 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TYPES = {name: dtype for dtype, name in SAFETENSORS_TYPES.items()}
 
 
-class Source:
+class Stored:
+    """A checkpoint's tensors as they lie in its files."""
+
     def __init__(self, location: Location) -> None:
         self.location = location
         self.config = read_json(location.folder / "config.json")
-        quantization = encodings.accepted_quantization(self.config, location.folder)
         paths, index = location.weight_files()
         self._file_of: dict[str, Path] = {}
         stored: dict[str, Spec] = {}
@@ -33,6 +37,7 @@ class Source:
                     stored[name], self._file_of[name] = spec, path
         if lost := sorted(index.keys() - stored.keys()):
             raise BitpressError(f"{index[lost[0]]} lacks {listing(lost)}, which the index lists. Download it again.")
+        self.specs = stored
 
         weights: Counter[torch.dtype] = Counter({torch.bfloat16: 0})
         for name, spec in stored.items():
@@ -40,17 +45,50 @@ class Source:
                 weights[spec.dtype] += spec.numel
         self.dtype = weights.most_common(1)[0][0]
         """The type of most weights, and the one that encoded weights are decoded to."""
-        self._encoded, consumed = encodings.find(stored, quantization)
-        self.specs = {name: spec for name, spec in stored.items() if name not in consumed}
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        by_file: dict[Path, list[str]] = {}
+        for name in names:
+            by_file.setdefault(self._file_of[name], []).append(name)
+        return {name: tensor for path, held in by_file.items() for name, tensor in _read(path, held).items()}
+
+    @contextmanager
+    def read_ahead(self, lists: Iterable[list[str]]) -> Iterator[Iterator[dict[str, Tensor]]]:
+        """Yields the tensors of each list in turn, while a thread reads the next."""
+
+        def in_turn(ahead: Future[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+            for names in chain(remaining, [[]]):
+                ready, ahead = [ahead.result()], thread.submit(self.read, names)
+                yield ready.pop()  # so that only the caller holds them
+
+        remaining = iter(lists)
+        with ThreadPoolExecutor(1) as thread:
+            yield in_turn(thread.submit(self.read, next(remaining, [])))
+
+    def identity(self) -> str:
+        """Changes whenever the source does, and costs no reading."""
+        if self.location.commit:
+            return self.location.commit
+        paths = [path for name in files_in(self.location.folder) if (path := self.location.folder / name).is_file()]
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        return hashlib.sha256(repr(stamps).encode()).hexdigest()
+
+
+class Source(Stored):
+    """With FP8 and MXFP4 weights decoded."""
+
+    def __init__(self, location: Location) -> None:
+        # Before any weights are downloaded.
+        quantization = encodings.accepted_quantization(read_json(location.folder / "config.json"), location.folder)
+        super().__init__(location)
+        self._encoded, consumed = encodings.find(self.specs, quantization)
+        self.specs = {name: spec for name, spec in self.specs.items() if name not in consumed}
         self.specs |= {name: Spec(encoded.shape, self.dtype) for name, encoded in self._encoded.items()}
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """The named tensors, decoded and checked, in memory of their own."""
         parts = {name: self._encoded[name].parts if name in self._encoded else (name,) for name in names}
-        by_file: dict[Path, list[str]] = {}
-        for part in (part for needed in parts.values() for part in needed):
-            by_file.setdefault(self._file_of[part], []).append(part)
-        stored = {name: tensor for path, held in by_file.items() for name, tensor in _read(path, held).items()}
+        stored = super().read(part for needed in parts.values() for part in needed)
 
         tensors = {}
         for name, needed in parts.items():
@@ -62,14 +100,6 @@ class Source:
                     f"{name} in {file} holds NaN or infinity. The source is damaged; replace that file."
                 )
         return tensors
-
-    def identity(self) -> str:
-        """Changes whenever the source does, and costs no reading."""
-        if self.location.commit:
-            return self.location.commit
-        paths = [path for name in files_in(self.location.folder) if (path := self.location.folder / name).is_file()]
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
 def is_sound(tensor: Tensor) -> bool:

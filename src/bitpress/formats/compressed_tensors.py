@@ -1,78 +1,235 @@
-"""compressed-tensors' `pack-quantized` layout, which vLLM, SGLang and transformers load."""
+"""compressed-tensors, which vLLM, SGLang and transformers load."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..checkpoint import Spec
-from ..grids import IntGrid, Quantized
-from ..kernels import kernels_for
-from ..kernels.reference import packed_length, unpack
+from ..grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nvfp4Grid, Quantized
+from ..kernels.reference import unpack
+from ..model.siblings import fused_name, is_expert
+from ..schemes import Scheme, name_of
+from .base import (
+    SGLANG,
+    TENSORRT,
+    TRANSFORMERS,
+    VLLM,
+    Contents,
+    Format,
+    Json,
+    Parts,
+    Unreadable,
+    distinct_scales,
+    first_reason,
+    flip_sign,
+    pack_columns,
+    pack_rows,
+    pair_nibbles,
+    split_nibbles,
+    symmetric,
+)
 
-SIDE_CONFIG: str | None = None
-
-
-def caveat(grid: IntGrid) -> str | None:
-    if grid.bits < 4:
-        return f"SGLang does not load {grid.bits}-bit weights, and vLLM needs its Humming kernels for them."
-    return None
-
-
-def multiple(grid: IntGrid) -> int:
-    return 1  # the last word of a row is padded
-
-
-def layout(outputs: int, inputs: int, grid: IntGrid, dtype: torch.dtype) -> dict[str, Spec]:
-    groups = inputs // grid.group_width(inputs)
-    specs = {
-        "weight_packed": Spec((outputs, packed_length(inputs, grid.bits)), torch.int32),
-        "weight_scale": Spec((outputs, groups), dtype),
-        "weight_shape": Spec((2,), torch.int64),
-    }
-    if not grid.symmetric:
-        specs["weight_zero_point"] = Spec((packed_length(outputs, grid.bits), groups), torch.int32)
-    return specs
-
-
-def encode(weight: Quantized, dtype: torch.dtype) -> dict[str, Tensor]:
-    pack, bits = kernels_for(weight.codes.device).pack, weight.grid.bits
-    tensors = {
-        "weight_packed": pack(weight.codes.T, bits).T,
-        "weight_scale": weight.scales.to(dtype),
-        "weight_shape": torch.tensor(weight.codes.shape),
-    }
-    if not weight.grid.symmetric:
-        tensors["weight_zero_point"] = pack(weight.zeros, bits)
-    return tensors
+_PACKED = "pack-quantized"
+_LAYOUTS = {
+    "w8a8": "int-quantized",
+    "fp8": "float-quantized",
+    "fp8-block": "float-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+}
 
 
-def decode(tensors: Mapping[str, Tensor], grid: IntGrid) -> Quantized:
-    outputs, inputs = tensors["weight_shape"].tolist()
-    scales = tensors["weight_scale"].float()
-    if grid.symmetric:
-        zeros = torch.full_like(scales, grid.middle, dtype=torch.uint8)
-    else:
-        zeros = unpack(tensors["weight_zero_point"], grid.bits, outputs)
-    return Quantized(unpack(tensors["weight_packed"].T, grid.bits, inputs).T, scales, zeros, grid)
+class CompressedTensors(Format):
+    name = "compressed-tensors"
+    quant_methods = (name,)
+    marker = "weight_scale"
+    holds = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8", *_LAYOUTS)
+    mixes_schemes = rounds_scales_to_fp8 = True
+    kv_scales = ("k_scale", "v_scale")
+
+    def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
+        unknown = "group" if scheme.name in ("w8a8", "fp8") else "tensor"
+        return f"a scale per {unknown}; use --weight-scales channel" if scheme.weight_scales == unknown else None
+
+    def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+        parts, bits = {"weight_scale": distinct_scales(weight).to(scheme.scale_dtype)}, scheme.grid.levels.bits
+        if scheme.name == "w8a8":
+            parts["weight"] = flip_sign(weight.codes, 8).view(torch.int8)
+        elif isinstance(scheme.grid, Fp8Grid):
+            parts["weight"] = weight.codes.view(torch.float8_e4m3fn)
+        elif isinstance(scheme.grid, IntGrid):
+            parts |= {"weight_packed": pack_rows(weight.codes, bits), "weight_shape": torch.tensor(weight.codes.shape)}
+            if scheme.asymmetric:
+                parts["weight_zero_point"] = pack_columns(weight.zeros, bits)
+        else:
+            parts["weight_packed"] = pair_nibbles(weight.codes)
+
+        if scheme.name == "mxfp4":
+            parts["weight_scale"] = (weight.scales.log2().round() + 127).byte()
+        if scheme.name == "nvfp4":  # its global scales divide
+            assert weight.frame is not None
+            parts["weight_global_scale"] = 1 / weight.frame[0, 0]
+            parts["weight_scale"] = (weight.scales / weight.frame[0, 0]).to(torch.float8_e4m3fn)
+            if weight.input_scale is not None:
+                parts["input_global_scale"] = 1 / weight.input_scale[None]
+        elif weight.input_scale is not None:
+            parts["input_scale"] = weight.input_scale[None].to(scheme.scale_dtype)
+        return parts
+
+    def encode_kv_scale(self, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        return scale[None].to(dtype)
+
+    def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
+        scales, bits, more = parts["weight_scale"], scheme.grid.levels.bits, {}
+        if "weight" in parts:
+            codes = parts["weight"].view(torch.uint8)
+            codes = flip_sign(codes, 8) if scheme.name == "w8a8" else codes
+        elif isinstance(scheme.grid, IntGrid):
+            codes = unpack(parts["weight_packed"].T, bits, int(parts["weight_shape"][1])).T
+        else:
+            codes = split_nibbles(parts["weight_packed"])
+
+        if scheme.name == "mxfp4":
+            scales = (scales.view(torch.uint8).float() - 127).exp2()
+        if scheme.name == "nvfp4":
+            unit = 1 / parts["weight_global_scale"].float()
+            scales, more = scales.float() * unit, {"frame": unit.expand(*scales.shape, 1)}
+        if scheme.static:
+            stored = 1 / parts["input_global_scale"] if scheme.name == "nvfp4" else parts["input_scale"]
+            more["input_scale"] = stored.float().reshape(())
+        weight = symmetric(codes, scales, scheme, **more)
+        if scheme.asymmetric:
+            return replace(weight, zeros=unpack(parts["weight_zero_point"], bits, len(codes)))
+        return weight
+
+    def config(self, contents: Contents) -> Json:
+        members: dict[Scheme, list[str]] = {scheme: [] for scheme in contents.distinct}
+        if len(members) > 1:
+            for name, scheme in contents.schemes.items():
+                members[replace(scheme, method="rtn")] += map(_target, (name, contents.spellings.get(name, name)))
+        groups = [
+            {
+                "targets": list(dict.fromkeys(names)) or ["Linear"],
+                "format": _LAYOUTS.get(scheme.name, _PACKED),
+                "weights": _arguments(scheme.grid, of_weights=True),
+                "input_activations": scheme.activations and _arguments(scheme.activations, of_weights=False),
+            }
+            for scheme, names in members.items()
+        ]
+        layouts = {group["format"] for group in groups}
+        config = {
+            "quant_method": self.name,
+            "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "ignore": list(contents.left),
+        }
+        if contents.kv_cache:
+            config["kv_cache_scheme"] = _arguments(Fp8Grid(WHOLE, height=WHOLE), of_weights=False)
+        return config
+
+    def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
+        groups = list(config["config_groups"].values())
+        named = (group for group in groups if any(_matches(target, name) for target in group["targets"]))
+        group = next(named, None) or next((group for group in groups if "Linear" in group["targets"]), groups[0])
+        grid = _grid(group["weights"])
+        inputs = _grid(group["input_activations"]) if group.get("input_activations") else None
+        found = name_of(grid, inputs)
+        if found not in self.holds or ("weight" in parts) != (found in ("w8a8", "fp8", "fp8-block")):
+            raise Unreadable("a mix of weight and activation types that is none of bitpress's schemes")
+        if group.get("output_activations") or config.get("transform_config") or config.get("sparsity_config"):
+            raise Unreadable("quantized outputs, transforms or sparsity")
+        assert found is not None
+        return Scheme(found, grid, inputs)
+
+    def engines(self, contents: Contents) -> dict[str, str | None]:
+        def refusal(schemes: list[Scheme], engine: str, experts: bool) -> str | None:
+            return next(filter(None, (_refusals(scheme, experts)[engine] for scheme in schemes)), None)
+
+        dense = list(dict.fromkeys(scheme for name, scheme in contents.schemes.items() if not is_expert(name)))
+        found = {
+            engine: refusal(dense, engine, False) or refusal(contents.of_experts, engine, True)
+            for engine in (VLLM, SGLANG, TRANSFORMERS, TENSORRT)
+        }
+        found[TRANSFORMERS] = first_reason(
+            (contents.unlike_transformers, contents.unlike_transformers),
+            (contents.of_experts and any(map(is_expert, contents.skipped)), "experts that were left unquantized"),
+            (len({replace(s, method="rtn") for s in contents.of_experts}) > 1, "experts in several schemes"),
+            (True, found[TRANSFORMERS]),
+        )
+        return found
 
 
-def config(grid: IntGrid, left: Sequence[str]) -> dict[str, Any]:
-    grouped = grid.group_size != -1
-    weights = {
-        "num_bits": grid.bits,
-        "type": "int",
-        "symmetric": grid.symmetric,
-        "strategy": "group" if grouped else "channel",
-        "group_size": grid.group_size if grouped else None,
-        "dynamic": False,
-    }
-    group = {"targets": ["Linear"], "format": "pack-quantized", "weights": weights, "input_activations": None}
+def _refusals(scheme: Scheme, experts: bool) -> dict[str, str | None]:
+    """From the source of vLLM 0.36, SGLang 1.0, transformers 5.27 and TensorRT-LLM."""
+    name, grid = scheme.name, scheme.grid
+    odd_w4a8 = name == "w4a8" and (grid.group_size != 128 or scheme.static)
+    odd_experts = experts and name in ("w8a8", "fp8") and scheme.static != (scheme.weight_scales == "tensor")
+    served = first_reason(
+        (odd_w4a8, "W4A8 with anything but groups of 128 and dynamic activations"),
+        (experts and name == "w8a8" and scheme.static, "int8 experts with static activations"),
+        (odd_experts and scheme.activations, "8-bit experts but per channel and dynamic, or per tensor and static"),
+        (scheme.asymmetric and grid.levels.bits != 4, "zero points at other widths than 4 bits"),
+    )
+    dynamic_fp8 = name == "fp8" and scheme.weight_scales == "channel" and not scheme.static
+    in_tensorrt = name == "mxfp4" or (scheme.activations and (dynamic_fp8 or name in ("fp8-block", "nvfp4")))
     return {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": list(left),
+        VLLM: served,
+        SGLANG: first_reason(
+            (grid.levels.bits < 4, "fewer than 4 bits"), (name == "w4a8" and not experts, "dense W4A8"), (True, served)
+        ),
+        TRANSFORMERS: first_reason(
+            (experts and scheme.asymmetric, "asymmetric experts"),
+            (experts and name == "w8a8", "int8 experts"),
+            (experts and name == "nvfp4", "NVFP4 experts, which it misreads without an error"),
+            (experts and scheme.static, "the static scales of experts"),
+        ),
+        TENSORRT: first_reason((name == "w8a8", "int8, which it takes for FP8"), (not in_tensorrt, f"this {name}")),
     }
+
+
+def _arguments(grid: Grid, *, of_weights: bool) -> Json:
+    if grid.height != 1:
+        strategy = "tensor" if grid.height == WHOLE else "block"
+    elif grid.group_size == WHOLE:
+        strategy = "channel" if of_weights else "token"
+    else:
+        strategy = "tensor_group" if grid.spans_siblings else "group"
+    arguments = {
+        "num_bits": grid.levels.bits,
+        "type": "int" if isinstance(grid, IntGrid) else "float",
+        "symmetric": not isinstance(grid, IntGrid) or grid.symmetric,
+        "strategy": strategy,
+        "group_size": grid.group_size if "group" in strategy else None,
+        "dynamic": not of_weights and {"tensor": False, "tensor_group": "local"}.get(strategy, True),
+    }
+    if strategy == "block":
+        arguments["block_structure"] = [grid.height, grid.group_size]
+    if isinstance(grid, Nvfp4Grid | Mxfp4Grid):
+        arguments["scale_dtype"] = str(torch.float8_e4m3fn if grid.spans_siblings else torch.uint8)
+    return arguments
+
+
+def _grid(arguments: Json) -> Grid:
+    """The inverse of `_arguments`."""
+    bits, strategy = arguments["num_bits"], arguments["strategy"]
+    grouped = "group" in strategy and arguments["group_size"]
+    height, size = arguments.get("block_structure") or (WHOLE if strategy == "tensor" else 1, grouped or WHOLE)
+    if not (strategy == "tensor" and arguments.get("dynamic")):
+        if arguments["type"] == "int":
+            return IntGrid(size, bits, arguments["symmetric"], height=height)
+        if bits == 8 and (size, height) in ((WHOLE, 1), (WHOLE, WHOLE), (128, 1), (128, 128)):
+            return Fp8Grid(size, height=height)
+        if (bits, size) in ((4, 16), (4, 32)):
+            return Nvfp4Grid() if size == 16 else Mxfp4Grid()
+    raise Unreadable(f"{bits}-bit {arguments['type']} values by {strategy}")
+
+
+def _target(name: str) -> str:
+    """One pattern for a layer's experts, as loaders try every target on every module."""
+    return rf"re:{re.escape(fused_name(name))}(\.|$)" if is_expert(name) else name
+
+
+def _matches(target: str, name: str) -> bool:
+    return bool(re.match(target[3:], name)) if target.startswith("re:") else target == name

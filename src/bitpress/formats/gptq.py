@@ -1,68 +1,79 @@
-"""The GPTQ layout of AutoGPTQ and GPTQModel, in its first version, which every reader of it takes."""
+"""The GPTQ layout of AutoGPTQ and GPTQModel. We write its first version, which every reader of it takes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoint import Spec
-from ..grids import IntGrid, Quantized
-from ..kernels import kernels_for
-from ..kernels.reference import packed_length, unpack
-from ..model.siblings import fused_name
-
-SIDE_CONFIG: str | None = "quantize_config.json"
+from ..grids import WHOLE, IntGrid, Quantized
+from ..kernels.reference import unpack
+from ..schemes import Scheme
+from .base import SGLANG, TRANSFORMERS, VLLM, Contents, Format, Json, Parts, Unreadable, pack_columns, pack_rows
 
 
-def caveat(grid: IntGrid) -> str | None:
-    if grid.bits < 4 or not grid.symmetric:
-        return "vLLM and SGLang load the gptq format only with symmetric 4 or 8-bit weights; this one needs GPTQModel."
-    return None
+class Gptq(Format):
+    name = "gptq"
+    quant_methods = (name,)
+    marker = "qweight"
+    holds = ("w2a16", "w3a16", "w4a16", "w8a16")
+    scale_dtypes = (torch.float16,)
 
+    def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
+        bits = scheme.grid.levels.bits
+        multiple = 32 if bits == 3 else 32 // bits
+        if shape[0] % multiple or shape[1] % multiple:
+            return f"sides that are not multiples of {multiple}; --skip them"
+        return "a scale per tensor; use --weight-scales channel" if scheme.weight_scales == "tensor" else None
 
-def multiple(grid: IntGrid) -> int:
-    return 32 if grid.bits == 3 else 32 // grid.bits
+    def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+        bits, inputs = scheme.grid.levels.bits, weight.codes.shape[1]
+        return {
+            "qweight": pack_rows(weight.codes, bits).T,
+            "qzeros": pack_columns(weight.zeros.clamp_min(1) - 1, bits).T,  # readers add the one back
+            "scales": weight.scales.T.half(),
+            "g_idx": torch.arange(inputs, dtype=torch.int32) // weight.grid.group_width(inputs),
+        }
 
+    def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
+        scales, bits = parts["scales"].T.float(), scheme.grid.levels.bits
+        codes = unpack(parts["qweight"], bits, len(parts["qweight"]) * 32 // bits).T
+        zeros = unpack(parts["qzeros"].T, bits, len(scales))
+        if config.get("checkpoint_format", config.get("format")) != "gptq_v2":
+            if (zeros == 2**bits - 1).any():
+                raise Unreadable("a zero point on which readers of the GPTQ format disagree")
+            zeros += 1
+        return Quantized(codes, scales, zeros, scheme.grid)
 
-def layout(outputs: int, inputs: int, grid: IntGrid, dtype: torch.dtype) -> dict[str, Spec]:
-    groups = inputs // grid.group_width(inputs)
-    return {
-        "qweight": Spec((packed_length(inputs, grid.bits), outputs), torch.int32),
-        "qzeros": Spec((groups, packed_length(outputs, grid.bits)), torch.int32),
-        "scales": Spec((groups, outputs), torch.float16),
-        "g_idx": Spec((inputs,), torch.int32),
-    }
+    def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
+        if config.get("checkpoint_format", "gptq") not in ("gptq", "gptq_v2") or parts["qweight"].dtype != torch.int32:
+            raise Unreadable("weights that were repacked for one kernel")
+        groups, outputs = parts["scales"].shape
+        bits = parts["qzeros"].shape[1] * 32 // outputs
+        inputs = len(parts["qweight"]) * 32 // bits
+        if "g_idx" in parts and not torch.equal(parts["g_idx"].long(), torch.arange(inputs) // (inputs // groups)):
+            raise Unreadable("groups that are scattered by act-order (desc_act), or of uneven size")
+        grid = IntGrid(WHOLE if config["group_size"] == -1 else inputs // groups, bits, symmetric=False)
+        return Scheme(f"w{bits}a16", grid)
 
+    def config(self, contents: Contents) -> Json:
+        (scheme,) = contents.distinct
+        return {
+            "quant_method": self.name,
+            "checkpoint_format": "gptq",
+            "bits": scheme.grid.levels.bits,
+            "group_size": scheme.grid.group_size,
+            "sym": not scheme.asymmetric,
+            "desc_act": False,  # groups stay contiguous, whatever order they were solved in
+            "lm_head": False,
+            "dynamic": {f"-:{re.escape(name)}$": {} for name in contents.left_and_fused},
+        }
 
-def encode(weight: Quantized, dtype: torch.dtype) -> dict[str, Tensor]:
-    pack, bits = kernels_for(weight.codes.device).pack, weight.grid.bits
-    inputs = weight.codes.shape[1]
-    return {
-        "qweight": pack(weight.codes.T, bits),
-        "qzeros": pack(weight.zeros - 1, bits).T,  # readers add the one back
-        "scales": weight.scales.T.half(),
-        "g_idx": torch.arange(inputs, dtype=torch.int32) // weight.grid.group_width(inputs),
-    }
+    def files(self, contents: Contents, summaries: Mapping[str, Any]) -> dict[str, Json]:
+        return {"quantize_config.json": self.config(contents)}
 
-
-def decode(tensors: Mapping[str, Tensor], grid: IntGrid) -> Quantized:
-    scales = tensors["scales"].T.float()
-    codes = unpack(tensors["qweight"], grid.bits, len(tensors["g_idx"])).T
-    return Quantized(codes, scales, unpack(tensors["qzeros"].T, grid.bits, len(scales)) + 1, grid)
-
-
-def config(grid: IntGrid, left: Sequence[str]) -> dict[str, Any]:
-    # Engines match these rules against their own modules, in which siblings are already fused.
-    skipped = dict.fromkeys([*left, *map(fused_name, left)])
-    return {
-        "quant_method": "gptq",
-        "checkpoint_format": "gptq",
-        "bits": grid.bits,
-        "group_size": grid.group_size,
-        "sym": grid.symmetric,
-        "desc_act": False,  # groups stay contiguous, whatever order they were solved in
-        "lm_head": False,
-        "dynamic": {f"-:{re.escape(name)}$": {} for name in skipped},
-    }
+    def engines(self, contents: Contents) -> dict[str, str | None]:
+        (scheme,) = contents.distinct
+        served = "anything but symmetric 4 or 8 bits" if scheme.asymmetric or scheme.grid.levels.bits < 4 else None
+        return {VLLM: served, SGLANG: served, f"{TRANSFORMERS} with GPTQModel": None}

@@ -10,13 +10,16 @@ import numba
 import numpy as np
 import torch
 from numba import prange
+from numba.extending import overload
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ..devices import cpu_has_fast_int8
+from ..grids.levels import Levels
 from . import reference
 
 Array = NDArray[Any]
+Constants = tuple[np.float32, ...]
 
 TILE = 64
 ROWS_PER_TASK = 128
@@ -36,7 +39,7 @@ def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
     halves = _array(rows.bfloat16().view(torch.uint16))
     norms = _squared_norms(halves)
     ordinary = np.isfinite(norms) & (norms <= HUGE * np.median(norms))
-    peaks, sums = _column_peaks_and_sums(halves, ordinary)
+    peaks, sums = _column_peaks_and_sums(halves, ordinary, False)
     total += torch.from_numpy(sums.sum(0))
     step = np.maximum(peaks.max(0), np.float32(1e-30)) / np.float32(127)
     # A few lengths only, because oneDNN compiles a product anew for each.
@@ -48,6 +51,12 @@ def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
         _add_scaled(gram.numpy(), products.numpy(), step, down.start)
     if not ordinary.all():
         reference.add_moments(gram, total, rows[torch.from_numpy(~ordinary)])
+
+
+def add_ranges(peaks: Tensor, sizes: Tensor, rows: Tensor) -> None:
+    found = _column_peaks_and_sums(_array(rows.bfloat16().view(torch.uint16)), np.ones(len(rows), np.bool_), True)
+    peaks.clamp_min_(torch.from_numpy(found[0].max(0)))
+    sizes += torch.from_numpy(found[1].sum(0))
 
 
 def cholesky(matrices: Tensor) -> Tensor:
@@ -66,12 +75,27 @@ def cholesky(matrices: Tensor) -> Tensor:
     return failed
 
 
-def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
-    return torch.from_numpy(_best_candidate(*map(_array, (values, weights, scales, zeros)), np.float32(top)))
+def extremes(rows: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    below, above = torch.from_numpy(_extremes(*_bits(rows.reshape(-1, size)))).view(rows.dtype).float()
+    return below.neg_().view(len(rows), -1), above.view(len(rows), -1)
 
 
-def sweep(weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    codes, error = _sweep(*map(_array, (weight, target, feed, scale, zero)), np.float32(top))
+def encode(rows: Tensor, scales: Tensor, zeros: Tensor, levels: Levels) -> Tensor:
+    values = rows.view(torch.uint16) if rows.dtype == torch.bfloat16 else rows.float()
+    codes = torch.empty(rows.shape, dtype=torch.uint8)
+    groups = (_array(part).reshape(scales.numel(), -1) for part in (codes, values))
+    _encode(*groups, _array(scales).ravel(), _array(zeros).ravel(), _constants(levels))
+    return codes
+
+
+def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, levels: Levels) -> Tensor:
+    return torch.from_numpy(_best_candidate(*map(_array, (values, weights, scales, zeros)), _constants(levels)))
+
+
+def sweep(
+    weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, levels: Levels
+) -> tuple[Tensor, Tensor]:
+    codes, error = _sweep(*map(_array, (weight, target, feed, scale, zero)), _constants(levels))
     return torch.from_numpy(codes), torch.from_numpy(error)
 
 
@@ -83,6 +107,49 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 def _array(tensor: Tensor) -> Array:
     return tensor.contiguous().numpy()
+
+
+def _bits(values: Tensor) -> tuple[Array, Any]:
+    """Floats as integers, and the mask of their magnitude. These sort as the floats do, and make a faster maximum."""
+    bits = _array(values.view(torch.int16 if values.dtype.itemsize == 2 else torch.int32))
+    return bits, bits.dtype.type(np.iinfo(bits.dtype).max)
+
+
+def _constants(levels: Levels) -> Constants:
+    return tuple(map(np.float32, levels.constants))
+
+
+def _nearest_whole(steps: Any, zero: Any, levels: Any) -> Any:
+    value = min(max(np.rint(steps), -zero), levels[0] - zero)
+    return value + zero, value
+
+
+def _nearest_floating(steps: Any, zero: Any, levels: Any) -> Any:
+    least_normal, per_binade, reach, sign = levels
+    size = min(abs(steps), reach)
+    power = np.int32(np.float32(max(size, least_normal)).view(np.int32) & 0x7F800000)
+    binade = np.float32(np.int32(power - np.float32(least_normal).view(np.int32))) * np.float32(2.0**-23)
+    count = np.rint(size * np.int32(0x7F000000 - power).view(np.float32) * per_binade)  # the first factor is 1 / power
+    value = count * np.int32(power).view(np.float32) / per_binade
+    return binade * per_binade + count + (sign if steps < 0 else np.float32(0)), -value if steps < 0 else value
+
+
+def _nearest_listed(steps: Any, zero: Any, levels: Any) -> Any:
+    code, value = np.float32(0), levels[0]
+    for index in range(1, 16):
+        above = steps > (levels[index - 1] + levels[index]) * np.float32(0.5)
+        code, value = (np.float32(index), levels[index]) if above else (code, value)
+    return code, value
+
+
+def _nearest(steps: np.float32, zero: np.float32, levels: Constants) -> tuple[np.float32, np.float32]:
+    """The nearest code, and its value in steps. Numba picks the version when it compiles a kernel."""
+    raise NotImplementedError
+
+
+@overload(_nearest, strict=False, jit_options={"forceinline": True, "error_model": "numpy", "fastmath": _MATH})
+def _nearest_for(steps: Any, zero: Any, levels: Any) -> Any:
+    return {1: _nearest_whole, 4: _nearest_floating, 16: _nearest_listed}[len(levels)]
 
 
 @_inline
@@ -109,7 +176,7 @@ def _squared_norms(halves: Array) -> Array:
 
 
 @_kernel
-def _column_peaks_and_sums(halves: Array, ordinary: Array) -> tuple[Array, Array]:
+def _column_peaks_and_sums(halves: Array, ordinary: Array, absolute: bool) -> tuple[Array, Array]:
     tokens, width = halves.shape
     tasks = -(-tokens // ROWS_PER_TASK)
     peaks, sums = np.empty((tasks, width), np.float32), np.empty((tasks, width), np.float32)
@@ -121,7 +188,7 @@ def _column_peaks_and_sums(halves: Array, ordinary: Array) -> tuple[Array, Array
                 for k in range(width):
                     value = _widen(halves[t, k])
                     peaks[task, k] = max(peaks[task, k], abs(value))
-                    sums[task, k] += value
+                    sums[task, k] += abs(value) if absolute else value
     return peaks, sums
 
 
@@ -146,7 +213,27 @@ def _add_scaled(gram: Array, products: Array, step: Array, start: int) -> None:
 
 
 @_kernel
-def _best_candidate(values: Array, weights: Array, scales: Array, zeros: Array, top: np.float32) -> Array:
+def _extremes(bits: Array, magnitude: Any) -> Array:
+    found, whole = np.empty((2, len(bits)), bits.dtype), bits.dtype.type
+    for group in prange(len(bits)):
+        below = above = whole(0)
+        for k in range(bits.shape[1]):
+            below, above = max(below, whole(bits[group, k] ^ ~magnitude)), max(above, bits[group, k])
+        found[0, group], found[1, group] = below, above
+    return found
+
+
+@_kernel
+def _encode(codes: Array, values: Array, scales: Array, zeros: Array, levels: Constants) -> None:
+    for group in prange(len(values)):
+        inverse, zero = np.float32(1) / scales[group], zeros[group]
+        for k in range(values.shape[1]):
+            value = _widen(values[group, k]) if values.itemsize == 2 else np.float32(values[group, k])
+            codes[group, k] = np.int32(_nearest(value * inverse, zero, levels)[0])
+
+
+@_kernel
+def _best_candidate(values: Array, weights: Array, scales: Array, zeros: Array, levels: Constants) -> Array:
     batch, inputs, outputs = values.shape
     tiles = -(-outputs // TILE)
     best = np.empty((batch, outputs), np.int64)
@@ -156,19 +243,18 @@ def _best_candidate(values: Array, weights: Array, scales: Array, zeros: Array, 
         tile = np.zeros((inputs, TILE), np.float32)
         for k in range(inputs):
             _copy(tile[k], values[b, k, first:], count)
-        lanes = np.ones((5, TILE), np.float32)
-        inverse, low, high, loss, least = 0, 1, 2, 3, 4
+        lanes = np.ones((4, TILE), np.float32)
+        inverse, zero, loss, least = 0, 1, 2, 3
         for c in range(scales.shape[1]):
             for n in range(count):
                 lanes[inverse, n] = np.float32(1) / scales[b, c, first + n]
-                lanes[low, n] = -zeros[b, c, first + n]
-                lanes[high, n] = top - zeros[b, c, first + n]
+                lanes[zero, n] = zeros[b, c, first + n]
                 lanes[loss, n] = 0
             for k in range(inputs):
                 importance = weights[b, k]
                 for n in range(TILE):
                     steps = tile[k, n] * lanes[inverse, n]
-                    miss = steps - min(max(np.rint(steps), lanes[low, n]), lanes[high, n])
+                    miss = steps - _nearest(steps, lanes[zero, n], levels)[1]
                     lanes[loss, n] += importance * miss * miss
             for n in range(count):
                 found = lanes[loss, n] * scales[b, c, first + n] * scales[b, c, first + n]
@@ -179,7 +265,7 @@ def _best_candidate(values: Array, weights: Array, scales: Array, zeros: Array, 
 
 @_kernel
 def _sweep(
-    weight: Array, target: Array, feed: Array, scale: Array, zero: Array, top: np.float32
+    weight: Array, target: Array, feed: Array, scale: Array, zero: Array, levels: Constants
 ) -> tuple[Array, Array]:
     batch, inputs, outputs = weight.shape
     tiles = -(-outputs // TILE)
@@ -197,9 +283,9 @@ def _sweep(
                     aim[n] += share * missed[i, n]
             exact, chosen = weight[b, j, first:], codes[b, j, first:]
             for n in range(count):
-                code = min(max(np.rint(aim[n] / steps[n]) + offsets[n], np.float32(0)), top)
+                code, value = _nearest(aim[n] / steps[n], offsets[n], levels)
                 chosen[n] = np.int32(code)
-                missed[j, n] = exact[n] - (code - offsets[n]) * steps[n]
+                missed[j, n] = exact[n] - value * steps[n]
             _copy(error[b, j, first:], missed[j], count)
     return codes, error
 

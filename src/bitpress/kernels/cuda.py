@@ -1,17 +1,21 @@
 """The kernels of `reference` for CUDA, in Triton. None of them waits for the host."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..grids.levels import Levels
 from . import reference
 
 SEARCH_TILE = (32, 64)  # inputs, outputs
 SWEEP_OUTPUTS = 16  # narrow tiles: a sweep is a chain of dependent steps, so it needs many programs
 PACK_COLUMNS = 512
 
-cholesky = reference.cholesky
+add_ranges, cholesky = reference.add_ranges, reference.cholesky
+extremes, encode = reference.extremes, reference.encode
 
 
 def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
@@ -24,24 +28,35 @@ def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
         gram[down, across] += torch.mm(rows[:, down].T, rows[:, across], out_dtype=torch.float32)
 
 
-def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
+def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, levels: Levels) -> Tensor:
     batch, inputs, outputs = values.shape
     best = values.new_empty(batch, outputs, dtype=torch.int64)
-    tensors = (tensor.contiguous() for tensor in (values, weights, scales, zeros))
+    tensors = (tensor.contiguous() for tensor in (values, weights, scales, zeros, _constants(levels, best.device)))
     with torch.cuda.device_of(values):
         best_candidate_kernel[triton.cdiv(outputs, SEARCH_TILE[1]), batch](
-            best, *tensors, float(top), outputs, inputs, scales.shape[1], *SEARCH_TILE
+            best, *tensors, outputs, len(levels.constants), inputs, scales.shape[1], *SEARCH_TILE
         )
     return best
 
 
-def sweep(weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, top: int) -> tuple[Tensor, Tensor]:
+def sweep(
+    weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, levels: Levels
+) -> tuple[Tensor, Tensor]:
     batch, inputs, outputs = weight.shape
     codes, error = weight.new_empty(weight.shape, dtype=torch.uint8), weight.new_empty(weight.shape)
-    tensors = (tensor.contiguous() for tensor in (weight, target, feed.mT, scale, zero))
+    tensors = (
+        tensor.contiguous() for tensor in (weight, target, feed.mT, scale, zero, _constants(levels, codes.device))
+    )
     with torch.cuda.device_of(weight):
         sweep_kernel[triton.cdiv(outputs, SWEEP_OUTPUTS), batch](
-            codes, error, *tensors, float(top), outputs, inputs, triton.next_power_of_2(inputs), SWEEP_OUTPUTS
+            codes,
+            error,
+            *tensors,
+            outputs,
+            len(levels.constants),
+            inputs,
+            triton.next_power_of_2(inputs),
+            SWEEP_OUTPUTS,
         )
     return codes, error
 
@@ -56,11 +71,39 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     return words
 
 
+@cache
+def _constants(levels: Levels, device: torch.device) -> Tensor:
+    return torch.tensor(levels.constants, dtype=torch.float32, device=device)
+
+
 @triton.jit
-def _nearest(values: tl.tensor, scale: tl.tensor, zero: tl.tensor, top: tl.tensor) -> tl.tensor:
+def _rint(values: tl.tensor) -> tl.tensor:
     # Adding and removing 1.5 * 2**23 rounds a float32 to the nearest even whole number.
-    rounded = (values / scale + 12582912.0) - 12582912.0
-    return tl.minimum(tl.maximum(rounded + zero, 0.0), top)
+    return (values + 12582912.0) - 12582912.0
+
+
+@triton.jit
+def _nearest(steps: tl.tensor, zero: tl.tensor, levels: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The nearest code, and its value in steps. `KIND` is the number of constants at `levels`."""
+    if KIND == 1:
+        code = tl.minimum(tl.maximum(_rint(steps) + zero, 0.0), tl.load(levels))
+        value = code - zero
+    elif KIND == 4:
+        least_normal, per_binade = tl.load(levels), tl.load(levels + 1)
+        size = tl.minimum(tl.abs(steps), tl.load(levels + 2))
+        power = tl.maximum(size, least_normal).to(tl.int32, bitcast=True) & 0x7F800000
+        binade = (power - least_normal.to(tl.int32, bitcast=True)) >> 23
+        spacing = power.to(tl.float32, bitcast=True) / per_binade
+        count = _rint(size / spacing)
+        code = binade * per_binade + count + tl.where(steps < 0, tl.load(levels + 3), 0.0)
+        value = tl.where(steps < 0, -count, count) * spacing
+    else:
+        code = tl.zeros_like(steps)
+        value = code + tl.load(levels)
+        for index in tl.static_range(1, KIND):
+            above = steps > (tl.load(levels + index - 1) + tl.load(levels + index)) * 0.5
+            code, value = code + above.to(tl.float32), tl.where(above, tl.load(levels + index), value)
+    return code, value
 
 
 @triton.jit
@@ -70,8 +113,9 @@ def best_candidate_kernel(
     weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    top: tl.tensor,
+    levels: tl.tensor,
     outputs: tl.tensor,
+    KIND: tl.constexpr,
     INPUTS: tl.constexpr,
     CANDIDATES: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -90,7 +134,8 @@ def best_candidate_kernel(
             k = start + tl.arange(0, HEIGHT)
             inside = (k < INPUTS)[:, None] & live[None, :]
             value = tl.load(values + (b * INPUTS + k)[:, None] * outputs + n[None, :], inside, 0.0)
-            miss = value - (_nearest(value, scale, zero, top) - zero) * scale
+            _, steps = _nearest(value / scale, zero, levels, KIND)
+            miss = value - steps * scale
             losses += tl.load(weights + b * INPUTS + k, k < INPUTS, 0.0)[:, None] * miss * miss
         loss = tl.sum(losses, 0)
         chosen = tl.where(loss < least, c, chosen)
@@ -107,8 +152,9 @@ def sweep_kernel(
     feed_transposed: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    top: tl.tensor,
+    levels: tl.tensor,
     outputs: tl.tensor,
+    KIND: tl.constexpr,
     INPUTS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -125,8 +171,8 @@ def sweep_kernel(
     for step in range(INPUTS):
         j = INPUTS - 1 - step
         row = (b * INPUTS + j) * outputs + n
-        code = _nearest(tl.sum(tl.where(k[:, None] == j, aims, 0.0), 0), scale, zero, top)
-        miss = tl.load(weight + row, live, 0.0) - (code - zero) * scale
+        code, steps = _nearest(tl.sum(tl.where(k[:, None] == j, aims, 0.0), 0) / scale, zero, levels, KIND)
+        miss = tl.load(weight + row, live, 0.0) - steps * scale
         tl.store(codes + row, code.to(tl.uint8), live)
         tl.store(error + row, miss, live)
         aims += tl.load(feed_transposed + (b * INPUTS + j) * INPUTS + k, k < j, 0.0)[:, None] * miss[None, :]

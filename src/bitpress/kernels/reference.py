@@ -1,12 +1,14 @@
 """What each kernel computes, in plain torch. It also runs on devices that have no kernels of their own.
 
-Weights come transposed, `[batch, in, out]`: output channels are independent, so they lie along the vector lanes.
+The solver's weights come transposed, `[batch, in, out]`: outputs are independent, so they lie along the vector lanes.
 """
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from ..grids.levels import Floating, Levels, Whole
 
 
 def strips(width: int) -> Iterator[tuple[slice, slice]]:
@@ -24,6 +26,13 @@ def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
         gram[down, across].addmm_(rows[:, down].T, rows[:, across])
 
 
+def add_ranges(peaks: Tensor, sizes: Tensor, rows: Tensor) -> None:
+    """Raise `peaks [in]` to the largest magnitude in each column of `rows [token, in]`, and add them all to `sizes`."""
+    magnitudes = rows.abs()
+    peaks.clamp_min_(magnitudes.amax(0))
+    sizes += magnitudes.sum(0, dtype=torch.float32)
+
+
 def cholesky(matrices: Tensor) -> Tensor:
     """Overwrite each symmetric `H` of a batch with the upper triangular `U` of `H = UᵀU`. Returns which had none."""
     info = matrices.new_empty(len(matrices), dtype=torch.int32)
@@ -31,19 +40,33 @@ def cholesky(matrices: Tensor) -> Tensor:
     return info != 0
 
 
-def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
+def extremes(rows: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of zero and each group of `size` values in `rows [out, in]`: `[out, group]`."""
+    low, high = rows.unflatten(1, (-1, size)).aminmax(dim=2)
+    return low.float().clamp_max(0), high.float().clamp_min(0)
+
+
+def encode(rows: Tensor, scales: Tensor, zeros: Tensor, levels: Levels) -> Tensor:
+    """The nearest codes (uint8) for `rows [out, in]`, with `scales` and `zeros` `[out, group]`."""
+    groups = rows.unflatten(1, (scales.shape[1], -1))
+    return nearest(groups, scales[..., None], zeros[..., None], levels)[0].flatten(1).byte()
+
+
+def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, levels: Levels) -> Tensor:
     """For each output channel, the candidate with the least weighted squared rounding error: `[batch, out]`.
 
     `values` is `[batch, in, out]`, `weights [batch, in]`, and `scales` and `zeros` `[batch, candidate, out]`.
     """
     losses = []
     for scale, zero in zip(scales.split(1, 1), zeros.split(1, 1), strict=True):
-        error = values - (nearest(values, scale, zero, top) - zero) * scale
+        error = values - nearest(values, scale, zero, levels)[1]
         losses.append(weights[:, None] @ error.square())
     return torch.cat(losses, 1).argmin(1)
 
 
-def sweep(weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, top: int) -> tuple[Tensor, Tensor]:
+def sweep(
+    weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, levels: Levels
+) -> tuple[Tensor, Tensor]:
     """Round the inputs of one block from last to first, each making up for the errors of those after it.
 
     Input `j` aims at `target[j] + Σ feed[j, i] * error[i]` over `i > j`, where `error = weight - rounded`.
@@ -53,13 +76,27 @@ def sweep(weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Ten
     codes, error = torch.empty_like(weight, dtype=torch.uint8), torch.empty_like(weight)
     for j in reversed(range(weight.shape[1])):
         aim = target[:, j] + (feed[:, j, None, j + 1 :] @ error[:, j + 1 :])[:, 0]
-        codes[:, j] = code = nearest(aim, scale, zero, top)
-        error[:, j] = weight[:, j] - (code - zero) * scale
+        codes[:, j], value = nearest(aim, scale, zero, levels)
+        error[:, j] = weight[:, j] - value
     return codes, error
 
 
-def nearest(values: Tensor, scale: Tensor, zero: Tensor, top: int) -> Tensor:
-    return (values / scale).round_().add_(zero).clamp_(0, top)
+def nearest(values: Tensor, scale: Tensor, zero: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
+    """The nearest codes, and the values that they stand for."""
+    steps = values / scale
+    if isinstance(levels, Whole):
+        codes = steps.round_().add_(zero).clamp_(0, levels.top)
+        return codes, (codes - zero) * scale
+    if isinstance(levels, Floating):
+        least_normal, per_binade, reach, sign = levels.constants
+        size = steps.abs().clamp_max(reach)
+        binade = torch.frexp(size / least_normal).exponent.sub(1).clamp_min(0)
+        spacing = 2.0**binade * (least_normal / per_binade)
+        count = (size / spacing).round()
+        return binade * per_binade + count + sign * (steps < 0), (count * spacing).copysign(steps) * scale
+    listed = steps.new_tensor(levels.constants)
+    codes = torch.bucketize(steps.contiguous(), (listed[1:] + listed[:-1]) / 2)
+    return codes, listed[codes] * scale
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from ..devices import fast_float
-from ..grids import IntGrid, Quantized
+from ..grids import Grid, Quantized
+from ..grids.levels import Levels
 from ..kernels import kernels_for
 from ..kernels.reference import nearest
 from ..stats import Statistics
@@ -36,7 +37,7 @@ class Metric:
     """`[batch]`: where `H` had no factor, so that only its diagonal is used."""
 
 
-def factorize(inputs: Statistics, grid: IntGrid) -> Metric:
+def factorize(inputs: Statistics, grid: Grid) -> Metric:
     """Works in the memory of `inputs.gram`, which for a wide layer is the largest thing that a run holds."""
     power = inputs.gram.diagonal(dim1=1, dim2=2)
     damped = power + _damping(inputs)
@@ -65,7 +66,7 @@ def aim_at_source(weight: Tensor, drift: Tensor, metric: Metric) -> Tensor:
     return weight + AIM * _rows(shift, metric.order.argsort(1)).mT
 
 
-def gptq(weight: Tensor, metric: Metric, grid: IntGrid) -> Quantized:
+def gptq(weight: Tensor, metric: Metric, grid: Grid, frame: Tensor | None = None) -> Quantized:
     kernels, fast = kernels_for(weight.device), fast_float(weight.device)
     weight = _rows(weight.mT, metric.order)  # [batch, in, out] from here on
     width = weight.shape[1]
@@ -79,18 +80,19 @@ def gptq(weight: Tensor, metric: Metric, grid: IntGrid) -> Quantized:
     def correction(to: slice, source: slice) -> Tensor:
         return feed(to, source).to(fast) @ error[:, source]  # a small term, so 16 bits are enough
 
-    chosen = []
+    chosen, matrices = [], torch.arange(len(weight), device=weight.device)
     for group in _backwards(0, width, size):
         exact = weight[:, group].float()
         target = exact + correction(group, slice(group.stop, width))
 
         # The scale is searched now, on what the group has to hit, rather than beforehand on its weights.
-        scales, zeros = grid.fit(target, search=True)
-        best = kernels.best_candidate(target, pivots[:, group].square(), scales, zeros, grid.top)[:, None]
+        own_frame = None if frame is None else frame[matrices, :, metric.order[:, group.start] // size][:, None]
+        scales, zeros = grid.fit(target.amin(1, keepdim=True), target.amax(1, keepdim=True), own_frame, search=True)
+        best = kernels.best_candidate(target, pivots[:, group].square(), scales, zeros, grid.levels)[:, None]
         scale, zero = scales.gather(1, best)[:, 0], zeros.gather(1, best)[:, 0]
         chosen.append((scale, zero))
         if grid.lopsided:
-            lean = _mean_error(target, scale[:, None], zero[:, None], grid.top)
+            lean = _mean_error(target, scale[:, None], zero[:, None], grid.levels)
             exact, target = exact + lean, target + lean
 
         for block in _backwards(group.start, group.stop, BLOCK):
@@ -98,12 +100,12 @@ def gptq(weight: Tensor, metric: Metric, grid: IntGrid) -> Quantized:
             if block.stop < group.stop:
                 target[:, local] += correction(block, slice(block.stop, group.stop))
             codes[:, block], error[:, block] = kernels.sweep(
-                exact[:, local], target[:, local], feed(block, block), scale, zero, grid.top
+                exact[:, local], target[:, local], feed(block, block), scale, zero, grid.levels
             )
 
     group_places = metric.order[:, ::size].argsort(1)
     scales, zeros = (_rows(torch.stack(part[::-1], 1), group_places) for part in zip(*chosen, strict=True))
-    return Quantized(_rows(codes, metric.order.argsort(1)).mT, scales.mT, zeros.byte().mT, grid)
+    return Quantized(_rows(codes, metric.order.argsort(1)).mT, scales.mT, zeros.byte().mT, grid, frame)
 
 
 def _damping(inputs: Statistics) -> Tensor:
@@ -122,12 +124,12 @@ def _damping(inputs: Statistics) -> Tensor:
     return SHRINKAGE * (power.shape[1] / tokens).sqrt() * (variance + typical) + floor
 
 
-def _mean_error(values: Tensor, scale: Tensor, zero: Tensor, top: int) -> Tensor:
+def _mean_error(values: Tensor, scale: Tensor, zero: Tensor, levels: Levels) -> Tensor:
     """The rounding error that all outputs share.
 
     The loss takes each output alone, but errors that agree add up in the next layer. At 2 bits they ruin the model.
     """
-    return (values - (nearest(values, scale, zero, top) - zero) * scale).mean(2, keepdim=True)
+    return (values - nearest(values, scale, zero, levels)[1]).mean(2, keepdim=True)
 
 
 def _order(importance: Tensor, size: int) -> Tensor:

@@ -1,16 +1,49 @@
-"""Round to nearest: each weight on its own, with no data."""
+"""Round to nearest: each weight on its own."""
 
+import torch
 from torch import Tensor
 
-from ..grids import IntGrid, Quantized
-from ..kernels.reference import nearest
+from ..grids import Grid, Quantized
+from ..kernels import kernels_for
 
 
-def rtn(weight: Tensor, grid: IntGrid) -> Quantized:
+def frame_of(weight: Tensor, grid: Grid, peak: Tensor | None = None) -> Tensor | None:
+    """The frame of one matrix `[out, in]`. `peak` is the largest magnitude in it and its siblings."""
+    if not grid.framed:
+        return None
+    low, high = kernels_for(weight.device).extremes(weight, grid.group_width(weight.shape[1]))
+    peaks = torch.maximum(high, -low)
+    return grid.frame(peaks, peaks.max() if peak is None else peak)
+
+
+def rtn(weight: Tensor, grid: Grid, frame: Tensor | None = None, importance: Tensor | None = None) -> Quantized:
+    """Given the `importance [batch, in]` of the inputs, each group is clipped to where its weighted error is least."""
+    kernels = kernels_for(weight.device)
     batch, outputs, inputs = weight.shape
-    groups = weight.float().reshape(-1, grid.group_width(inputs), 1)
-    scales, zeros = grid.fit(groups, search=False)
-    codes = nearest(groups, scales, zeros, grid.top).byte()
-    return Quantized(
-        codes.view(weight.shape), scales.view(batch, outputs, -1), zeros.view(batch, outputs, -1).byte(), grid
-    )
+    rows, size = weight.flatten(0, 1), grid.group_width(inputs)
+    low, high = (side.view(batch, outputs, -1) for side in kernels.extremes(rows, size))
+
+    if importance is None:
+        lined_up = None if frame is None else frame.flatten(0, 1)[:, None]
+        found = grid.fit(low.flatten(0, 1)[:, None], high.flatten(0, 1)[:, None], lined_up, search=False)
+        scales, zeros = (part.view(low.shape) for part in found)
+    else:
+        lined_up = None if frame is None else _by_group(frame)
+        tried = grid.fit(_by_group(low), _by_group(high), lined_up, search=True)
+        groups = weight.mT.reshape(-1, size, outputs).float()
+        best = kernels.best_candidate(groups, importance.reshape(-1, size), *tried, grid.levels)[:, None]
+        scales, zeros = (part.gather(1, best).view(batch, -1, outputs).mT for part in tried)
+
+    codes = kernels.encode(rows, scales.flatten(0, 1), zeros.flatten(0, 1), grid.levels)
+    return Quantized(codes.view(weight.shape), scales, zeros.byte(), grid, frame)
+
+
+def rounded(values: Tensor, grid: Grid, peak: Tensor | None = None, importance: Tensor | None = None) -> Tensor:
+    """One matrix as it would come back from the grid."""
+    frame = frame_of(values, grid, peak)
+    return rtn(values[None], grid, None if frame is None else frame[None], importance)[0].dequantize()
+
+
+def _by_group(values: Tensor) -> Tensor:
+    """`[batch, out, group, ...]` to `[batch * group, 1, out, ...]`."""
+    return values.transpose(1, 2).flatten(0, 1)[:, None].contiguous()

@@ -1,13 +1,13 @@
 """Finds the matrices of a model that can be quantized, and says of every other one why it cannot."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .siblings import fused_name
+from .siblings import expert_number, is_expert
 from .skeleton import Origin, Skeleton
 
 EMBEDDING = "embedding"
@@ -67,11 +67,26 @@ class Linear:
 
     @property
     def is_expert(self) -> bool:
-        return self.expert is not None or fused_name(self.name).endswith("experts")
+        return self.expert is not None or is_expert(self.name)
+
+    @property
+    def number(self) -> int | None:
+        """Which expert it belongs to, be they stacked or modules of their own."""
+        return expert_number(self.name) if self.expert is None else self.expert
+
+    @property
+    def stacked_in_source(self) -> bool:
+        return self.origin != f"{self.name}.weight"
 
     def weight(self, skeleton: Skeleton) -> Tensor:
         stored = self.stored(skeleton.model)
         return skeleton.source.read([self.origin])[self.origin].to(stored) if self.rearranged else self.cut(stored)
+
+    def cut_from(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """This matrix, without loading the block. `tensors` has its origin, or if that is a stack, its parameter."""
+        if self.stacked_in_source:
+            return self.cut(tensors[self.parameter])
+        return tensors[self.origin].T if self.transposed and self.expert is None else tensors[self.origin]
 
     def stored(self, model: nn.Module) -> Tensor:
         return model.get_parameter(self.parameter).detach()
@@ -85,10 +100,8 @@ class Linear:
         operand = self.operand(stored)
         return (operand.T if self.transposed else operand)[slice(*self.rows)]
 
-    def bias(self, model: nn.Module) -> Tensor | None:
-        if self.stacked_bias is None:
-            return None
-        return model.get_parameter(self.stacked_bias).detach()[self.expert, slice(*self.rows)]
+    def cut_bias(self, stacked: Tensor) -> Tensor:
+        return stacked[self.expert, slice(*self.rows)]
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,31 @@ _FUSED = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _FUSED_INTO = {part: whole for whole, parts in _FUSED.items() for part in parts}
-_EXPERT = re.compile(r"(.*\bexperts)\.\d+\..+")
+_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(.+)")
+
+
+def matrix_name(name: str) -> str:
+    """The engine's matrix that holds this linear's rows, beside those of its siblings."""
+    parent, dot, last = name.rpartition(".")
+    return parent + dot + _FUSED_INTO.get(last, last)
 
 
 def fused_name(name: str) -> str:
     """The engine's module that holds this linear. All routed experts of a layer are one."""
-    if found := _EXPERT.fullmatch(name):
-        return found[1]
-    parent, dot, last = name.rpartition(".")
-    return parent + dot + _FUSED_INTO.get(last, last)
+    found = _EXPERT.fullmatch(name)
+    return found[1] if found else matrix_name(name)
+
+
+def is_expert(name: str) -> bool:
+    return fused_name(name).endswith("experts")
+
+
+def expert_number(name: str) -> int | None:
+    found = _EXPERT.fullmatch(name)
+    return int(found[2]) if found else None
+
+
+def in_any_expert(name: str) -> str:
+    """The same name for the same part of every expert."""
+    found = _EXPERT.fullmatch(name)
+    return f"{found[1]}.*.{found[3]}" if found else name

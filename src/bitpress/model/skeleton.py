@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.logging import set_tqdm_hook
 
-from ..checkpoint.source import Source
+from ..checkpoint.source import Source, Stored
 from ..errors import BitpressError, gist, listing
 
 _MEDIA = re.compile(r"\b(vision|visual|image|audio|speech|multi_modal|connector)[_.]")
@@ -90,11 +90,28 @@ class Skeleton:
 
     def sources(self, block: int | None) -> list[str]:
         """The source tensors of a block. `None` stands for the stem: what runs before and between the blocks."""
-        return list(dict.fromkeys(origin.name for name in self._parts.get(block, ()) for origin in self.origins[name]))
+        return list(dict.fromkeys(origin.name for name in self.parameters(block) for origin in self.origins[name]))
+
+    def in_block(self, name: str) -> str:
+        return name.removeprefix(self._stack_prefix).partition(".")[2]
+
+    def parameters(self, block: int | None) -> list[str]:
+        return self._parts.get(block, [])
 
     def load(self, block: int | None, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        self._load(block, self.parameters(block), tensors, device)
+
+    def converted(self, parameter: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        """One parameter as the model would have it, from its origins among `tensors`."""
+        own = {origin.name: tensors[origin.name] for origin in self.origins[parameter]}
+        self._load(self.block_of(parameter), [parameter], own, torch.device("cpu"))
+        loaded = self.model.get_parameter(parameter).detach()
+        self._release([parameter])
+        return loaded
+
+    def _load(self, block: int | None, names: list[str], tensors: Mapping[str, Tensor], device: torch.device) -> None:
         state = dict(tensors)
-        for name in self._parts.get(block, ()):
+        for name in names:
             if name in self.tied and (first := self.origins[name][0]).part is None:
                 state[name] = tensors[first.name]
         config = LoadStateDictConfig(
@@ -105,13 +122,13 @@ class Skeleton:
         )
         with without_progress_bars(), self._only(block):
             report, _ = convert_and_load_state_dict_in_model(self.model, state, config)
-        if failed := [name for name in self._parts.get(block, ()) if name in report.missing_keys]:
+        if failed := [name for name in names if name in report.missing_keys]:
             raise BitpressError(
                 f"{listing(failed)} cannot be built from the source's tensors, whose shapes do not fit config.json."
             )
 
     def release_block(self, block: int) -> None:
-        self._release(self._parts.get(block, ()))
+        self._release(self.parameters(block))
 
     def release_embeddings(self) -> None:
         if isinstance(embeddings := self.model.get_input_embeddings(), nn.Embedding):
@@ -171,7 +188,7 @@ class Skeleton:
         return stack
 
     def _find_origins(self) -> dict[str, list[Origin]]:
-        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
+        renamings = _renamings(self._rules)
         converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         prefix = self.model.base_model_prefix
@@ -219,7 +236,24 @@ class Skeleton:
                 )
 
 
-def auto_class(source: Source, config: Any) -> Any:
+def loaded_names(source: Stored, modules: Iterable[str]) -> dict[str, str]:
+    """What transformers calls these modules of a checkpoint. It renames none in a model that brings its own code."""
+    try:
+        model = _build(source, source.dtype, trust_remote_code=False)
+    except BitpressError:
+        return {name: name for name in modules}
+    renamings, empty = _renamings(get_model_conversion_mapping(model)), model.state_dict()
+    renamed = {
+        name: rename_source_key(f"{name}.weight", renamings, [], model.base_model_prefix, empty) for name in modules
+    }
+    return {name: weight.removesuffix(".weight") for name, (weight, _) in renamed.items()}
+
+
+def _renamings(rules: list[Any]) -> list[Any]:
+    return [rule for rule in rules if isinstance(rule, WeightRenaming)]
+
+
+def auto_class(source: Stored, config: Any) -> Any:
     """A checkpoint with a vision tower is built with it, so that its tensors keep their names."""
     remote = source.config.get("auto_map") or {}
     with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -231,14 +265,14 @@ def auto_class(source: Source, config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def read_config(source: Source, trust_remote_code: bool) -> Any:
+def read_config(source: Stored, trust_remote_code: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(source.location.folder, trust_remote_code=trust_remote_code)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)  # `Source` hands out decoded weights
     return config
 
 
-def _build(source: Source, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def _build(source: Stored, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     try:
         config = read_config(source, trust_remote_code)
         if getattr(config, "is_encoder_decoder", False):

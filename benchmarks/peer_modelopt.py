@@ -1,0 +1,49 @@
+"""ModelOpt's W4A8 AWQ on given token ids. Runs in the peer's own environment.
+
+No loader reads its export on a CPU, so the model is judged in memory, and the time up to then is saved with the scores.
+"""
+
+import argparse
+import copy
+import json
+import runpy
+import time
+from pathlib import Path
+
+import modelopt.torch.quantization as mtq
+import psutil
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--data", type=Path, required=True, help="JSONL rows of input_ids")
+    parser.add_argument("--group-size", type=int, required=True)
+    parser.add_argument("--judge", help="a script with `compare(source, tokenizer, quantized)`")
+    args = parser.parse_args()
+
+    rows = torch.tensor([json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()])
+    recipe = copy.deepcopy(mtq.W4A8_AWQ_BETA_CFG)
+    (weights,) = (rule for rule in recipe["quant_cfg"] if rule["quantizer_name"] == "*weight_quantizer")
+    weights["cfg"][0]["block_sizes"][-1] = args.group_size
+
+    def calibrate(model: torch.nn.Module) -> None:
+        for batch in rows.split(4):
+            model(batch, use_cache=False)
+
+    with torch.no_grad():
+        model = mtq.quantize(AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16"), recipe, calibrate)
+    report = {"seconds": time.time() - psutil.Process().create_time()}
+    if args.judge:
+        source = AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16")
+        compare = runpy.run_path(args.judge)["compare"]
+        report["scores"] = compare(source, AutoTokenizer.from_pretrained(args.model), model)
+    args.out.mkdir()
+    (args.out / "in_memory.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

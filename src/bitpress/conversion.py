@@ -1,0 +1,157 @@
+"""`bitpress.convert`: the same codes and scales in another format, or a refusal."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from . import __version__
+from .checkpoint import Spec
+from .checkpoint.card import conversion_card
+from .checkpoint.location import locate
+from .checkpoint.output import claim
+from .checkpoint.shards import ShardWriter
+from .configs import write_configs
+from .errors import BitpressError, OptionError, reporting_disk_errors
+from .formats import FORMATS, Contents, Format, check_contents, report_engines
+from .formats.reader import QuantizedCheckpoint
+from .grids import IntGrid, Quantized
+from .model.siblings import is_expert, matrix_name
+from .model.skeleton import loaded_names
+from .options import FormatName, LogLevel, Options, StrPath, parse_size
+from .progress import Progress
+from .result import Converted
+from .schemes import Scheme
+
+Shape = tuple[int, int]
+
+
+def convert(
+    checkpoint: StrPath,
+    out: StrPath,
+    *,
+    format: FormatName,
+    max_shard_size: str | int = "5GB",
+    revision: str | None = None,
+    overwrite: bool = False,
+    log_level: LogLevel = "info",
+) -> Converted:
+    """Repack a quantized `checkpoint`, a hub id or a folder, in another format. Nothing is rounded again."""
+    began, folder = time.monotonic(), Path(out).expanduser()
+    Options(format=format, max_shard_size=max_shard_size, revision=revision, overwrite=overwrite, log_level=log_level)
+    with reporting_disk_errors(folder), Progress(log_level) as progress:
+        progress.phase("Reading the checkpoint")
+        location = locate(checkpoint, revision)
+        with claim(folder, location.folder) as output:
+            source, target = QuantizedCheckpoint(location), FORMATS[format]()
+            if target.name == source.format.name:
+                raise OptionError(f"{location.name} is already in the {format} format.")
+            contents, shapes = _survey(source, target, progress)
+            check_contents(target, contents, shapes)
+            report_engines(target, contents, progress)
+
+            copies, kv_scales = source.others, _kv_scales(source, target)
+            layout = {name: Spec(tuple(x.shape), x.dtype) for name, x in kv_scales.items()}
+            layout |= {name: source.specs[name] for name in copies}
+            parts_of = cache(target.layout)
+            for name, scheme in contents.schemes.items():
+                layout |= {f"{name}.{part}": x for part, x in parts_of(shapes[name], scheme, contents.dtype).items()}
+            size = sum(spec.nbytes for spec in layout.values())
+            output.begin(size, overwrite, location.folder, location.side_files(private=()))
+
+            writer = ShardWriter(output.staging, layout, parse_size(max_shard_size))
+            writer.write(kv_scales)
+            progress.phase("Repacking", total=len(copies) + len(shapes))
+            for name in copies:
+                writer.write(source.read([name]))
+                progress.advance(1)
+            for count, tensors in _repack(source, target, contents):
+                writer.write(tensors)
+                progress.advance(count)
+            writer.finish()
+
+            write_configs(output.staging, source, target, contents, {})
+            result = Converted(Path(), source.format.name, target.name, len(shapes), size, target.engines(contents))
+            (output.staging / "README.md").write_text(conversion_card(location, result), "utf-8", "replace")
+            origin = {"name": location.name, "identity": source.identity()}
+            output.publish({"bitpress": __version__, "source": origin, "converted": result.to_dict()})
+    return replace(result, out=folder, seconds=time.monotonic() - began)
+
+
+def _repack(source: QuantizedCheckpoint, target: Format, contents: Contents) -> Iterator[tuple[int, dict[str, Tensor]]]:
+    """Every linear is read back from its new tensors, so nothing lossy can pass, whatever the cause."""
+    matrices: dict[str, list[str]] = {}
+    for name in contents.schemes:
+        matrices.setdefault(matrix_name(name), []).append(name)
+    config = target.config(contents)
+    for names in matrices.values():
+        encoded = {}
+        for name in names:
+            scheme, weight = contents.schemes[name], source.linear(name)[1]
+            if target.has_input_factor(scheme) and weight.input_factor is None:
+                weight = replace(weight, input_factor=torch.ones(weight.codes.shape[1]))
+            encoded[name] = target.encode(replace(weight, grid=scheme.grid), scheme, contents.dtype)
+            if lost := _difference(weight, target.decode(encoded[name], scheme, config)):
+                raise BitpressError(f"--format {target.name} cannot hold the {lost} of {name} exactly. Choose another.")
+        target.reconcile(list(encoded.values()))
+        yield len(names), {f"{name}.{part}": x for name, parts in encoded.items() for part, x in parts.items()}
+
+
+def _difference(old: Quantized, new: Quantized) -> str | None:
+    """A static scale counts by its effect, as one format merges it into the other scales."""
+
+    def effects(weight: Quantized) -> dict[str, Tensor]:
+        step = 1 if weight.input_scale is None else weight.input_scale
+        factor = torch.ones(weight.codes.shape[1]) if weight.input_factor is None else weight.input_factor
+        return {"zero points": weight.zeros.float(), "input scales": factor / step, "scales": weight.scales * step}
+
+    for (what, before), after in zip(effects(old).items(), effects(new).values(), strict=True):
+        if not torch.allclose(before, after, rtol=2**-21, atol=0):  # a reciprocal may cost the last bit of a float32
+            return what
+    return None if torch.equal(old.codes, new.codes) else "codes"
+
+
+def _survey(source: QuantizedCheckpoint, target: Format, progress: Progress) -> tuple[Contents, dict[str, Shape]]:
+    """Reads everything once: only the numbers tell whether zero points are needed, and how wide the scales must be."""
+    schemes, shapes, centred, narrow = {}, {}, True, True
+    progress.phase("Checking the linears", total=len(source.linears))
+    for name in source.linears:
+        schemes[name], weight = source.linear(name)
+        shapes[name] = len(weight.codes), weight.codes.shape[1]
+        floats = (x for x in (weight.scales, weight.input_scale) if x is not None)
+        narrow &= all(torch.equal(x.to(source.dtype).float(), x) for x in floats)
+        if isinstance(grid := weight.grid, IntGrid):
+            centred &= bool((weight.zeros == grid.middle).all())
+            if (weight.scales < 0).any() and (objection := target.objection(_signed(schemes[name]), shapes[name])):
+                raise BitpressError(f"--format {target.name} cannot hold {name}, which has {objection.split(';')[0]}.")
+        progress.advance(1)
+    scale_dtype = target.scale_dtypes[0] or (source.dtype if narrow else torch.float32)
+    for name, scheme in schemes.items():
+        grid = replace(scheme.grid, symmetric=centred) if isinstance(scheme.grid, IntGrid) else scheme.grid
+        schemes[name] = replace(scheme, grid=grid, scale_dtype=scale_dtype)
+
+    left, kinds = source.left(), {matrix_name(name).rpartition(".")[2] for name in schemes}
+    skipped = [name for name in left if matrix_name(name).rpartition(".")[2] in kinds or is_expert(name)]
+    spellings = loaded_names(source, [*left, *schemes])
+    left = list(dict.fromkeys([*left, *map(spellings.__getitem__, left)]))
+    return Contents(schemes, left, source.dtype, spellings, skipped, kv_cache=bool(source.kv_scales)), shapes
+
+
+def _signed(scheme: Scheme) -> Scheme:
+    assert isinstance(scheme.grid, IntGrid)
+    return replace(scheme, grid=replace(scheme.grid, symmetric=True, signed_scales=True))
+
+
+def _kv_scales(source: QuantizedCheckpoint, target: Format) -> dict[str, Tensor]:
+    renamed = {}
+    for name, scale in source.read(source.kv_scales).items():
+        if scale.numel() != 1:
+            raise BitpressError(f"{name} is a scale for each head, which --format {target.name} cannot hold.")
+        for old, new in zip(source.format.kv_scales or (), target.kv_scales or (), strict=True):
+            if name.endswith(old):
+                renamed[name.removesuffix(old) + new] = target.encode_kv_scale(scale.float().view(()), torch.float32)
+    return renamed

@@ -1,0 +1,201 @@
+"""What a format has to say, and the packing that several of them share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import Spec
+from ..grids import IntGrid, Quantized
+from ..kernels import kernels_for
+from ..model.siblings import fused_name, is_expert
+from ..schemes import Scheme
+
+Json = dict[str, Any]
+Parts = Mapping[str, Tensor]
+"""The tensors of one linear, by what follows its name."""
+
+VLLM, SGLANG, TENSORRT, TRANSFORMERS, VLLM_MLU = "vLLM", "SGLang", "TensorRT-LLM", "transformers", "vllm-mlu"
+
+
+class Unreadable(Exception):
+    """A checkpoint holds something that no scheme of ours does. The message names it."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a checkpoint holds, as far as its config has to say."""
+
+    schemes: Mapping[str, Scheme]
+    """Of each quantized linear."""
+    left: Sequence[str]
+    """The modules that stay in floating point, in the source's spelling and in transformers'."""
+    dtype: torch.dtype
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """transformers' names for the quantized linears."""
+    skipped: Sequence[str] = ()
+    """Those of the `left` that lie in the layers, and that an engine would otherwise take for quantized."""
+    kv_cache: bool = False
+    unlike_transformers: str | None = None
+    """What transformers' loader cannot put in place once it is quantized."""
+
+    @property
+    def distinct(self) -> list[Scheme]:
+        """The schemes, whatever their methods."""
+        return list(dict.fromkeys(replace(scheme, method="rtn") for scheme in dict.fromkeys(self.schemes.values())))
+
+    @property
+    def of_experts(self) -> list[Scheme]:
+        return list(dict.fromkeys(scheme for name, scheme in self.schemes.items() if is_expert(name)))
+
+    @property
+    def left_and_fused(self) -> list[str]:
+        """Engines match the config against their own modules, in which siblings are already fused."""
+        return list(dict.fromkeys([*self.left, *map(fused_name, self.left)]))
+
+    def mistaken_by_substring(self) -> str | None:
+        """A quantized linear that a loader would skip, if it looks for the `left` anywhere inside a name."""
+        fused = "\n".join(dict.fromkeys(map(fused_name, self.schemes)))
+        for name in self.left:
+            if name in fused:
+                return f"a module named {name} beside a quantized one whose name contains that"
+        return None
+
+
+@dataclass
+class Format:
+    """A layout on disk. `qzeros` and `alpha` are the options of those names."""
+
+    qzeros: bool = False
+    alpha: float | None = None
+
+    name: ClassVar[str]
+    quant_methods: ClassVar[tuple[str, ...]]
+    """What its configs call it."""
+    marker: ClassVar[str]
+    """How the name of a tensor that every quantized linear has begins."""
+    holds: ClassVar[tuple[str, ...]]
+    scale_dtypes: ClassVar[tuple[torch.dtype | None, ...]] = (None, torch.bfloat16, torch.float16, torch.float32)
+    """The first is the default. None stands for the model's type."""
+    mixes_schemes: ClassVar[bool] = False
+    skips: ClassVar[bool] = True
+    kv_scales: ClassVar[tuple[str, str] | None] = None
+    """The names of the key and value scales within an attention module."""
+    rounds_scales_to_fp8: ClassVar[bool] = False
+    """Whether vLLM does, in W4A8."""
+
+    def defaults(self, scheme: str) -> Json:
+        """Options that differ from the scheme's own defaults."""
+        return {}
+
+    def for_dense(self) -> str | None:
+        """The scheme of all linears but the routed experts, if the format dictates it."""
+        return None
+
+    def has_input_factor(self, scheme: Scheme) -> bool:
+        """Whether the engine multiplies each input by a stored vector, so that smoothing need not be folded."""
+        return False
+
+    def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
+        """What it cannot hold about such a linear, with the remedy, to follow 'cannot hold w4a16 with'."""
+        return None
+
+    def overall_objection(self, contents: Contents) -> str | None:
+        """What it cannot hold about the checkpoint as a whole."""
+        return None
+
+    def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+        """`dtype` is the model's."""
+        raise NotImplementedError
+
+    def reconcile(self, siblings: Sequence[dict[str, Tensor]]) -> None:
+        """Make the encoded linears that an engine fuses agree on what only this format stores."""
+
+    def encode_kv_scale(self, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        return scale
+
+    def summary(self, weight: Quantized) -> Any:
+        """What `files` wants to know of a linear."""
+        return None
+
+    def config(self, contents: Contents) -> Json:
+        """The `quantization_config`."""
+        raise NotImplementedError
+
+    def files(self, contents: Contents, summaries: Mapping[str, Any]) -> dict[str, Json]:
+        """Side files, by name."""
+        return {}
+
+    def engines(self, contents: Contents) -> dict[str, str | None]:
+        """The engines that read this format, the usual one first, each with what would keep it from loading this."""
+        raise NotImplementedError
+
+    def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
+        """The scheme of a stored linear, whichever tool wrote it."""
+        raise NotImplementedError
+
+    def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
+        raise NotImplementedError
+
+    def layout(self, shape: tuple[int, int], scheme: Scheme, dtype: torch.dtype) -> dict[str, Spec]:
+        """The tensors of such a linear. They are found by encoding a blank one, so the two cannot disagree."""
+        outputs, inputs = shape
+        scales = torch.ones(outputs, inputs // scheme.grid.group_width(inputs))
+        blank = Quantized(
+            torch.zeros(shape, dtype=torch.uint8),
+            scales,
+            scales.byte(),
+            scheme.grid,
+            scheme.grid.frame(scales, scales.max()) if scheme.grid.framed else None,
+            input_scale=torch.ones(()) if scheme.static else None,
+            input_factor=torch.ones(inputs) if self.has_input_factor(scheme) else None,
+        )
+        return {part: Spec(tuple(x.shape), x.dtype) for part, x in self.encode(blank, scheme, dtype).items()}
+
+
+def symmetric(codes: Tensor, scales: Tensor, scheme: Scheme, **more: Any) -> Quantized:
+    """`scales` may have one row for all outputs, or one for each block of them."""
+    grid, scales = scheme.grid, scales.float().reshape(len(scales) if scales.dim() else 1, -1)
+    height = grid.height if grid.height > 1 else len(codes) // len(scales)
+    scales = scales.repeat_interleave(height, 0)[: len(codes)]
+    zeros = torch.full_like(scales, grid.middle if isinstance(grid, IntGrid) else 0, dtype=torch.uint8)
+    return Quantized(codes, scales, zeros, grid, **more)
+
+
+def distinct_scales(weight: Quantized) -> Tensor:
+    """Without the repeats for outputs that share them."""
+    height = weight.grid.height
+    return weight.scales[:1, 0] if height < 0 else weight.scales[::height]
+
+
+def pack_rows(codes: Tensor, bits: int) -> Tensor:
+    """Each row as a little-endian bit stream, in int32 words."""
+    if codes.is_contiguous() and bits in (4, 8) and codes.shape[1] * bits % 32 == 0:
+        return (codes if bits == 8 else pair_nibbles(codes)).view(torch.int32)
+    return pack_columns(codes.T, bits).T
+
+
+def pack_columns(codes: Tensor, bits: int) -> Tensor:
+    return kernels_for(codes.device).pack(codes, bits)
+
+
+def pair_nibbles(codes: Tensor) -> Tensor:
+    """Two neighbours of a row in each byte, the first one low."""
+    pairs = codes.contiguous().view(torch.int16)
+    return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
+
+
+def split_nibbles(pairs: Tensor) -> Tensor:
+    pairs = pairs.view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def flip_sign(codes: Tensor, bits: int) -> Tensor:
+    """From codes that count from the lowest level to two's complement, or back."""
+    return codes.view(torch.uint8) ^ 2 ** (bits - 1)
+
+
+def first_reason(*cases: tuple[object, str | None]) -> str | None:
+    return next((reason for applies, reason in cases if applies), None)

@@ -1,0 +1,127 @@
+"""NVIDIA ModelOpt's export of W4A8_AWQ, FP8 and NVFP4, which TensorRT-LLM loads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..grids import Quantized
+from ..grids.levels import E4M3
+from ..schemes import Scheme, make_scheme
+from .base import (
+    SGLANG,
+    TENSORRT,
+    VLLM,
+    Contents,
+    Format,
+    Json,
+    Parts,
+    Unreadable,
+    first_reason,
+    flip_sign,
+    pair_nibbles,
+    split_nibbles,
+    symmetric,
+)
+
+_ALGORITHMS = {"w4a8": "W4A8_AWQ", "fp8": "FP8", "nvfp4": "NVFP4"}
+_PRODUCER = {"name": "modelopt", "version": "0.49.0"}  # the layout's version: loaders tell the format by this entry
+
+
+class ModelOpt(Format):
+    name = "modelopt"
+    quant_methods = (name,)
+    marker = "weight_scale"
+    holds = tuple(_ALGORITHMS)
+    scale_dtypes = (torch.float32,)
+    kv_scales = ("k_proj.k_scale", "v_proj.v_scale")
+
+    def defaults(self, scheme: str) -> Json:
+        return {"activations": "static"}
+
+    def has_input_factor(self, scheme: Scheme) -> bool:
+        return scheme.name == "w4a8"
+
+    def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
+        scales = "tensor" if scheme.name == "fp8" else "group"
+        return first_reason(
+            (not scheme.static, "activations with no static scale; use --activations static"),
+            (scheme.weight_scales != scales, f"a scale per {scheme.weight_scales}; use --weight-scales {scales}"),
+            (scheme.name == "w4a8" and shape[0] % 2, "an odd output width; --skip them"),
+        )
+
+    def overall_objection(self, contents: Contents) -> str | None:
+        return contents.mistaken_by_substring()
+
+    def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+        assert weight.input_scale is not None
+        parts = {"input_scale": weight.input_scale}
+        if scheme.name == "fp8":
+            return parts | {"weight": weight.codes.view(torch.float8_e4m3fn), "weight_scale": weight.scales[0, 0]}
+        if scheme.name == "nvfp4":
+            assert weight.frame is not None
+            unit = weight.frame[0, 0, 0]
+            scales = (weight.scales / unit).to(torch.float8_e4m3fn)
+            return parts | {"weight": pair_nibbles(weight.codes), "weight_scale": scales, "weight_scale_2": unit}
+        assert weight.input_factor is not None
+        signed = flip_sign(weight.codes, 4)
+        return parts | {
+            "weight": signed[::2] | signed[1::2] << 4,
+            "weight_scale": weight.scales,
+            # No factor of the weight: the kernel divides by it to reach FP8's range, and multiplies the result by it.
+            "weight_scale_2": 8 * weight.scales.max() / E4M3.reach,
+            "pre_quant_scale": weight.input_factor.to(dtype),
+        }
+
+    def reconcile(self, siblings: Sequence[dict[str, Tensor]]) -> None:
+        if "pre_quant_scale" in siblings[0]:
+            shared = torch.stack([parts["weight_scale_2"] for parts in siblings]).max()
+            for parts in siblings:
+                parts["weight_scale_2"] = shared
+
+    def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
+        stored, scales, more = parts["weight"], parts["weight_scale"], {"input_scale": parts["input_scale"].reshape(())}
+        if scheme.name == "fp8":
+            return symmetric(stored.view(torch.uint8), scales, scheme, **more)
+        if scheme.name == "nvfp4":
+            unit = parts["weight_scale_2"]
+            frame = unit.expand(*scales.shape, 1)
+            return symmetric(split_nibbles(stored), scales.float() * unit, scheme, frame=frame, **more)
+        codes = flip_sign(split_nibbles(stored.T.contiguous()), 4).T
+        factor = parts["pre_quant_scale"].float() if "pre_quant_scale" in parts else None
+        return symmetric(codes, scales, scheme, input_factor=factor, **more)
+
+    def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
+        schemes = {algorithm: scheme for scheme, algorithm in _ALGORITHMS.items()}
+        if (found := schemes.get(config.get("quant_algo", ""))) is None:
+            raise Unreadable(f"the algorithm {config.get('quant_algo')}")
+        size = parts["weight"].shape[1] // parts["weight_scale"].shape[1] if found == "w4a8" else None
+        return make_scheme(found, method="rtn", activations="static", group_size=size)
+
+    def config(self, contents: Contents) -> Json:
+        details = self._details(contents)
+        config = {"quant_method": self.name, "producer": _PRODUCER, "ignore": details.pop("exclude_modules")}
+        if details.pop("kv_cache_quant_algo"):
+            config["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+        return config | details
+
+    def files(self, contents: Contents, summaries: Mapping[str, Any]) -> dict[str, Json]:
+        return {"hf_quant_config.json": {"producer": _PRODUCER, "quantization": self._details(contents)}}
+
+    def engines(self, contents: Contents) -> dict[str, str | None]:
+        (scheme,) = contents.distinct
+        served = "W4A8_AWQ" if scheme.name == "w4a8" else None
+        odd = served and scheme.grid.group_size not in ((128,) if contents.of_experts else (64, 128))
+        return {TENSORRT: f"groups of {scheme.grid.group_size}" if odd else None, VLLM: served, SGLANG: served}
+
+    def _details(self, contents: Contents) -> Json:
+        (scheme,) = contents.distinct
+        details = {
+            "quant_algo": _ALGORITHMS[scheme.name],
+            "kv_cache_quant_algo": "FP8" if contents.kv_cache else None,
+            "exclude_modules": contents.left_and_fused,
+        }
+        if scheme.name == "w4a8":
+            details |= {"has_zero_point": False, "pre_quant_scale": True}  # type: ignore[dict-item]
+        return details if scheme.name == "fp8" else details | {"group_size": scheme.grid.group_size}

@@ -1,0 +1,19 @@
+"""The values that a quantized weight can take, and weights that lie on them."""
+
+from .base import WHOLE, Grid, Quantized, storable
+from .floating import Fp8Grid, Mxfp4Grid, Nvfp4Grid
+from .integer import Fp8ScaledIntGrid, IntGrid
+from .normal import Nf4Grid
+
+__all__ = [
+    "WHOLE",
+    "Fp8Grid",
+    "Fp8ScaledIntGrid",
+    "Grid",
+    "IntGrid",
+    "Mxfp4Grid",
+    "Nf4Grid",
+    "Nvfp4Grid",
+    "Quantized",
+    "storable",
+]

@@ -1,0 +1,115 @@
+"""What all grids share, and weights that lie on one."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .levels import Levels
+
+WHOLE = -1  # as a group's width or height: everything along that side
+
+# The range of float16, cut to numbers that bfloat16 holds too.
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-24, 65280.0
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`(level - zero) * scale`, with a scale and a zero for each group of `height` outputs and `group_size` inputs.
+
+    Methods choose the scale of one output's group at a time. Whatever reaches further, such as a scale for the whole
+    tensor, is settled beforehand, in the matrix's `frame`.
+    """
+
+    group_size: int
+    height: int = field(default=1, kw_only=True)
+
+    @property
+    def levels(self) -> Levels:
+        raise NotImplementedError
+
+    @property
+    def span(self) -> tuple[float, float, int]:
+        """The scales worth trying, as fractions of the one that just covers a group: the least, the most, how many."""
+        raise NotImplementedError
+
+    @property
+    def framed(self) -> bool:
+        return self.height != 1
+
+    @property
+    def spans_siblings(self) -> bool:
+        """Whether the frame holds a number that must be equal in all the linears that engines fuse."""
+        return self.height == WHOLE
+
+    @property
+    def lopsided(self) -> bool:
+        """Whether rounding errors lean one way."""
+        return False
+
+    def group_width(self, inputs: int) -> int:
+        return inputs if self.group_size == WHOLE else self.group_size
+
+    def frame(self, peaks: Tensor, peak: Tensor) -> Tensor:
+        """`[out, group, any]`, from the largest magnitude in each group and that in the matrix and its siblings."""
+        if self.height == WHOLE:
+            shared = peak.expand_as(peaks)
+        else:
+            tiles = torch.stack([strip.amax(0) for strip in peaks.split(self.height)])
+            shared = tiles.repeat_interleave(self.height, 0)[: len(peaks)]
+        return storable(shared / self.levels.reach)[..., None]
+
+    def fit(self, low: Tensor, high: Tensor, frame: Tensor | None, *, search: bool) -> tuple[Tensor, Tensor]:
+        """Candidate scales and zeros `[a, candidate, b]` for groups whose values reach from `low` to `high [a, 1, b]`.
+
+        Without `search` there is one candidate, which just covers the values.
+        """
+        scales = self.snap(self._tries(torch.maximum(high, -low) / self.levels.reach, search), frame)
+        return scales, torch.zeros_like(scales)
+
+    def snap(self, scales: Tensor, frame: Tensor | None) -> Tensor:
+        """The nearest scales that can be stored."""
+        return storable(scales) if frame is None else frame[..., 0]
+
+    def _tries(self, step: Tensor, search: bool) -> Tensor:
+        return step * _fractions(self.span, step.device) if search else step
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Weights on a grid. A method returns a batch of matrices; a format takes one."""
+
+    codes: Tensor
+    """`[..., out, in]`, uint8."""
+    scales: Tensor
+    """`[..., out, group]`, float32. A scale that several outputs share is repeated."""
+    zeros: Tensor
+    """`[..., out, group]`, uint8."""
+    grid: Grid
+    frame: Tensor | None = None
+    input_peak: Tensor | None = None
+    """The largest activation, after smoothing, if it was measured."""
+    input_scale: Tensor | None = None
+    """The static scale of the activations, a scalar."""
+    input_factor: Tensor | None = None
+    """`[in]`: what the engine multiplies the input by, before anything else."""
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        frame = None if self.frame is None else self.frame[index]
+        return Quantized(self.codes[index], self.scales[index], self.zeros[index], self.grid, frame)
+
+    def dequantize(self) -> Tensor:
+        groups = self.grid.levels.decode(self.codes).unflatten(-1, (self.scales.shape[-1], -1))
+        return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(-2)
+
+
+def storable(scales: Tensor) -> Tensor:
+    """Engines cast scales to either 16-bit type, so choose among the numbers that both hold exactly."""
+    return scales.clamp(_SMALLEST_SCALE, _LARGEST_SCALE).bfloat16().half().float()
+
+
+@cache
+def _fractions(span: tuple[float, float, int], device: torch.device) -> Tensor:
+    return torch.linspace(*span)[:, None].to(device)

@@ -1,0 +1,57 @@
+"""FP8, and FP4 with the scales of NVFP4 or of MXFP4."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .base import Grid
+from .levels import E2M1, E4M3
+
+
+@dataclass(frozen=True)
+class Fp8Grid(Grid):
+    levels = E4M3
+    span = (1.0, 1.75, 8)  # the levels repeat with each doubling
+
+
+@dataclass(frozen=True)
+class Nvfp4Grid(Grid):
+    """Each scale is an E4M3 number times one unit for the whole tensor."""
+
+    group_size: int = 16
+
+    levels = E2M1
+    span = (0.8, 1.6, 12)
+    framed = spans_siblings = True
+
+    def frame(self, peaks: Tensor, peak: Tensor) -> Tensor:
+        # Some formats store the unit and some its reciprocal. A power of two is exact in both.
+        return _power_of_two_above(peak / (E2M1.reach * E4M3.reach)).expand(*peaks.shape, 1)
+
+    def snap(self, scales: Tensor, frame: Tensor | None) -> Tensor:
+        assert frame is not None
+        unit = frame[..., 0]
+        return to_e4m3((scales / unit).clamp_min(E4M3.least_normal)) * unit
+
+
+@dataclass(frozen=True)
+class Mxfp4Grid(Grid):
+    """Each scale is a power of two."""
+
+    group_size: int = 32
+
+    levels = E2M1
+    span = (0.5, 1.0, 2)
+
+    def snap(self, scales: Tensor, frame: Tensor | None) -> Tensor:
+        # Up to 7, cutting a value down to 6 costs less than the next scale would.
+        return _power_of_two_above(scales * (6 / 7))
+
+
+def to_e4m3(values: Tensor) -> Tensor:
+    return values.clamp_max(E4M3.reach).to(torch.float8_e4m3fn).float()
+
+
+def _power_of_two_above(values: Tensor) -> Tensor:
+    return values.clamp_min(2.0**-40).log2().ceil().exp2()

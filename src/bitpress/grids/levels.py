@@ -1,0 +1,69 @@
+"""What a code stands for before it is scaled. A kernel is told only `constants`, whose length tells the kind."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Whole:
+    """The whole numbers from 0 to `top`. A zero point is taken off them."""
+
+    bits: int
+
+    @property
+    def top(self) -> int:
+        return 2**self.bits - 1
+
+    @property
+    def reach(self) -> float:
+        return self.top / 2
+
+    @property
+    def constants(self) -> tuple[float, ...]:
+        return (self.top,)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.float()
+
+
+@dataclass(frozen=True)
+class Floating:
+    """A small floating-point type, whose codes are its bits: sign, exponent, mantissa."""
+
+    bits: int
+    mantissa: int
+    least_normal: float
+    reach: float
+
+    @property
+    def constants(self) -> tuple[float, ...]:
+        return self.least_normal, 2**self.mantissa, self.reach, 2 ** (self.bits - 1)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        every, steps = torch.arange(2 ** (self.bits - 1), device=codes.device), 2**self.mantissa
+        binade = (every // steps - 1).clamp_min(0)
+        sizes = (every - binade * steps) * 2.0**binade * (self.least_normal / steps)
+        return torch.cat([sizes, -sizes])[codes.int()]
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Sixteen rising values."""
+
+    constants: tuple[float, ...]
+    bits = 4
+
+    @property
+    def reach(self) -> float:
+        return self.constants[-1]
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return torch.tensor(self.constants, device=codes.device)[codes.int()]
+
+
+Levels = Whole | Floating | Listed
+
+E4M3 = Floating(8, 3, 2.0**-6, 448)
+E2M1 = Floating(4, 1, 1, 6)

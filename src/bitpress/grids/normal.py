@@ -1,0 +1,59 @@
+"""NF4 with double quantization (Dettmers et al., arXiv:2305.14314): the scales are themselves 8-bit codes."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .base import Grid
+from .levels import Listed
+
+RUN = 256  # scales, in the order of memory, that share a range
+
+# Quantiles of a normal distribution. The digits are those that bitsandbytes' kernels have built in.
+NF4 = Listed(
+    (
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+        *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+        *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Nf4Grid(Grid):
+    """A scale is `scale_levels[code] * range + mean`, with one mean for the matrix. The frame holds both."""
+
+    group_size: int = 64
+
+    levels = NF4
+    span = (0.7, 1.1, 12)
+    framed = True
+
+    def frame(self, peaks: Tensor, peak: Tensor) -> Tensor:
+        mean = peaks.mean(1).double().mean().float()
+        runs = torch.nn.functional.pad((peaks - mean).abs().flatten(), (0, -peaks.numel() % RUN)).view(-1, RUN)
+        ranges = runs.amax(1, keepdim=True).clamp_min(1e-30).expand_as(runs).flatten()[: peaks.numel()]
+        return torch.stack([ranges.view_as(peaks), mean.expand_as(peaks)]).movedim(0, 2)
+
+    def snap(self, scales: Tensor, frame: Tensor | None) -> Tensor:
+        assert frame is not None
+        return scale_levels(scales.device)[scale_codes(scales, frame)] * frame[..., 0] + frame[..., 1]
+
+
+def scale_codes(scales: Tensor, frame: Tensor) -> Tensor:
+    levels = scale_levels(scales.device)
+    shares = ((scales - frame[..., 1]) / frame[..., 0]).contiguous()
+    return torch.bucketize(shares, (levels[1:] + levels[:-1]) / 2, out_int32=True)
+
+
+@cache
+def scale_levels(device: torch.device) -> Tensor:
+    """bitsandbytes' dynamic 8-bit type: 64 even steps in the decade below 1, and half as many in each one below it."""
+    decades = []
+    for depth in range(7):
+        edges = torch.linspace(0.1, 1, 2 ** (6 - depth) + 1)
+        decades.append(10**-depth * ((edges[1:] + edges[:-1]) / 2))
+    sizes = torch.cat(decades)
+    return torch.cat([sizes, -sizes, torch.tensor([0.0, 1.0])]).sort().values.to(device)

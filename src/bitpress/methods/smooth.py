@@ -1,0 +1,81 @@
+"""AWQ (Lin et al., arXiv:2306.00978) and SmoothQuant (Xiao et al., arXiv:2211.10438).
+
+Both divide each input channel by a factor and multiply the weights that read it by the same, which changes nothing
+until either is rounded. They differ in the factors that they try. The best is found from the statistics, on a sample of
+the outputs: the model is never run again.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..devices import fast_float
+from ..schemes import Scheme
+from ..stats import Ranges
+from .rtn import rounded
+
+OUTPUTS = 96  # sampled from each matrix
+STRENGTHS = {"awq": (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8), "smoothquant": (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)}
+LIMIT = 256  # on a factor and on its reciprocal, so that a channel which was quiet here cannot overflow elsewhere
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Matrices `[out, in]` that read one input."""
+
+    weights: Sequence[Tensor]
+    ranges: Ranges
+    gram: Tensor | None
+    """Without it, the channels are taken to be uncorrelated."""
+
+
+def choose_factor(
+    readers: Sequence[Reader],
+    ranges: Sequence[Ranges],
+    scheme: Scheme,
+    alpha: float | None,
+    tie: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """One factor `[in]` for inputs with these `ranges`, of which `readers` may be a sample.
+
+    `tie` turns factors into the nearest that can be applied.
+    """
+    assert scheme.smoothing is not None
+    strengths = ranges[0].peaks.new_tensor(STRENGTHS[scheme.smoothing] if alpha is None else [alpha])[:, None]
+    weights = [weight for reader in readers for weight in reader.weights]
+    if scheme.smoothing == "awq":
+        factors = _floored(torch.stack([part.sizes for part in ranges]).sum(0)) ** strengths
+    else:
+        inputs = torch.stack([part.peaks for part in ranges]).amax(0)
+        columns = torch.stack([weight.abs().amax(0) for weight in weights]).amax(0).float()
+        factors = _floored(inputs) ** strengths / _floored(columns) ** (1 - strengths)
+    factors = tie((factors / factors.log().mean(1, keepdim=True).exp()).clamp(1 / LIMIT, LIMIT))
+    if alpha is not None:
+        return factors[0]
+    return factors[torch.stack([_errors(reader, factors, scheme) for reader in readers]).sum(0).argmin()]
+
+
+def _errors(reader: Reader, factors: Tensor, scheme: Scheme) -> Tensor:
+    """For each factor, the squared error of the outputs: from rounding the weights, and from rounding the input."""
+    ranges, step = reader.ranges, max(1, sum(map(len, reader.weights)) // OUTPUTS) | 1
+    weight, sample = torch.cat([matrix[::step] for matrix in reader.weights]).float(), ranges.sample.float()
+
+    misses = torch.stack([rounded(weight * factor, scheme.grid) / factor - weight for factor in factors])
+    if reader.gram is None:
+        errors = misses.square().sum(1) @ sample.square().mean(0) * ranges.tokens
+    else:
+        fast = fast_float(weight.device)
+        errors = ((misses.to(fast) @ reader.gram.to(fast)) * misses).sum((1, 2))
+
+    if scheme.activations is not None:
+        columns = weight.square().sum(0) * ranges.tokens
+        for place, factor in enumerate(factors):
+            miss = rounded(sample / factor, scheme.activations, (ranges.peaks / factor).max()) * factor - sample
+            errors[place] += miss.square().mean(0) @ columns
+    return errors * step
+
+
+def _floored(magnitudes: Tensor) -> Tensor:
+    return magnitudes.clamp_min(1e-3 * magnitudes.mean() + 1e-30)

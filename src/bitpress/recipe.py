@@ -1,0 +1,155 @@
+"""From options and a TOML recipe to the scheme of each kind of linear, and back to a recipe that repeats the run."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import torch
+
+from .errors import OptionError, listing
+from .formats import FORMATS, Format
+from .options import Options, StrPath
+from .schemes import Scheme, make_scheme
+
+FILE = "recipe.toml"
+MOST_BYTES = 2**20
+
+# The options that may differ from layer to layer, and for which schemes they carry over from the rest of the run.
+_GROUPED = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8")
+_CARRY_OVER: dict[str, Sequence[str] | None] = {
+    "method": None,
+    "group_size": _GROUPED,
+    "weight_scales": (*_GROUPED, "w8a8", "fp8"),
+    "activations": ("w8a8", "w4a8", "fp8"),
+    "asymmetric": _GROUPED[:-1],
+    "signed_scales": _GROUPED[:-1],
+}
+_GRAIN = {"group_size", "weight_scales"}  # two ways to say one thing, so whichever is said later replaces both
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    globs: tuple[str, ...]
+    scheme: Scheme
+    sized: bool
+    """Whether the group size was given, rather than left to the widths of the model."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One output."""
+
+    options: Options
+    format: Format
+    main: Rule
+    layers: Sequence[Rule]
+    """Exceptions. The first that matches a linear wins."""
+
+    @property
+    def needs_data(self) -> bool:
+        return self.options.kv_cache is not None or any(rule.scheme.needs_data for rule in (self.main, *self.layers))
+
+    def settings(self) -> dict[str, Any]:
+        """All that shapes the output but the data, as JSON values and with the defaults filled in."""
+        settings = self.options.settings() | self.main.scheme.settings() | {"format": self.format.name}
+        return settings | {"layers": [{"match": list(rule.globs), **rule.scheme.settings()} for rule in self.layers]}
+
+
+def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
+    """The run's options, and a recipe for each scheme. What is `given` outranks the file that it names."""
+    stored = _read(given["recipe"]) if given.get("recipe") is not None else {}
+    layers = stored.pop("layers", [])
+    if given.keys() & _GRAIN:
+        stored = {key: value for key, value in stored.items() if key not in _GRAIN}
+    options = Options(**stored | dict(given))
+    recipes = []
+    for name in options.schemes:
+        own = options if len(options.schemes) == 1 else _for_scheme(options, name)
+        format = _format(own, name)
+        rules = [_layer_rule(own, format, layer) for layer in layers]
+        recipes.append(Recipe(own, format, _rule(own, format, ()), rules))
+    return options, recipes
+
+
+def write(folder: Path, recipe: Recipe, data: Sequence[str]) -> None:
+    values = {key: value for key, value in recipe.settings().items() if value not in (None, [])}
+    heading = f"# bitpress quantize MODEL OUT --recipe {FILE}\n"
+    (folder / FILE).write_text(heading + tomli_w.dumps(values | ({"data": data} if data else {})), "utf-8", "replace")
+
+
+def _read(path: StrPath) -> dict[str, Any]:
+    try:
+        if Path(path).expanduser().stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES:,} bytes")
+        values = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise OptionError(f"--recipe {path} cannot be read as TOML in UTF-8: {error}.") from None
+    # A recipe may come with somebody else's model, so it has no say in what runs or is overwritten here.
+    values = _known(values, [*Options().settings(), "data", "layers"], f"--recipe {path}")
+    layers = values.get("layers", [])
+    if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
+        raise OptionError(f"--recipe {path}: write each exception as a table under [[layers]].")
+    keys = ["match", "scheme", *_CARRY_OVER]
+    return values | {"layers": [_known(layer, keys, f"[[layers]] in {path}") for layer in layers]}
+
+
+def _known(values: dict[str, Any], keys: Sequence[str], where: str) -> dict[str, Any]:
+    """Keys may be spelled as flags are."""
+    values = {key.lower().replace("-", "_"): value for key, value in values.items()}
+    if unknown := [key for key in values if key not in keys]:
+        raise OptionError(f"{where} has no place for {listing(unknown)}. It takes {', '.join(keys)}.")
+    return values
+
+
+def _format(options: Options, scheme: str) -> Format:
+    holding = [name for name, format in FORMATS.items() if scheme in format.holds]
+    chosen = FORMATS[options.format or holding[0]]
+    if scheme not in chosen.holds:
+        raise OptionError(
+            f"--format {chosen.name} holds {', '.join(chosen.holds)}, not {scheme}. "
+            f"Change --scheme, or use --format {' or '.join(holding)}."
+        )
+    return chosen(options.mlu_qzeros, options.alpha)
+
+
+def _for_scheme(options: Options, scheme: str, **own: Any) -> Options:
+    """Without the options that are meant for other schemes."""
+    defaults = Options()
+    foreign = [name for name, schemes in _CARRY_OVER.items() if schemes is not None and scheme not in schemes]
+    if own.keys() & _GRAIN:
+        foreign += _GRAIN
+    changes: dict[str, Any] = {name: getattr(defaults, name) for name in foreign} | own
+    return replace(options, scheme=scheme, **changes)
+
+
+def _layer_rule(options: Options, format: Format, layer: dict[str, Any]) -> Rule:
+    own = dict(layer)
+    match, scheme = own.pop("match", None), own.pop("scheme", options.schemes[0])
+    globs = [match] if isinstance(match, str) else match
+    if not (globs and isinstance(globs, list) and all(isinstance(glob, str) for glob in globs)):
+        raise OptionError("Each [[layers]] table of the recipe needs a glob or a list of them: match = '*.down_proj'.")
+    if not isinstance(scheme, str):
+        raise OptionError(f"The scheme for {globs[0]!r} in the recipe must be one name.")
+    return _rule(_for_scheme(options, scheme, **own), format, tuple(globs))
+
+
+def _rule(options: Options, format: Format, globs: tuple[str, ...]) -> Rule:
+    (name,) = options.schemes
+    chosen = {key: value for key in _CARRY_OVER if (value := getattr(options, key)) is not None}
+    defaults = format.defaults(name)
+    if chosen.keys() & _GRAIN:
+        defaults = {key: value for key, value in defaults.items() if key not in _GRAIN}
+    settings = defaults | chosen
+    return Rule(globs, make_scheme(name, **settings), "group_size" in settings)
+
+
+def scale_dtype(format: Format, asked: str, model: torch.dtype) -> torch.dtype:
+    if asked == "auto":
+        return format.scale_dtypes[0] or model
+    if getattr(torch, asked) not in format.scale_dtypes:
+        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in format.scale_dtypes)
+        raise OptionError(f"--format {format.name} stores its scales in {names}. Leave out --scale-dtype.")
+    return getattr(torch, asked)

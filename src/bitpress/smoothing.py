@@ -1,0 +1,184 @@
+"""The smoothing factors of one block in one output: where they go, and what the weights become.
+
+The loaded model is never changed, so it can go on running, and serve other outputs.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .errors import listing
+from .gather import Group
+from .grids import storable
+from .methods.smooth import Reader, choose_factor
+from .model.folds import Fold, Probe, bias_name, divide_norm
+from .model.linears import Linear
+from .model.siblings import expert_number, in_any_expert, matrix_name
+from .model.skeleton import Skeleton
+from .plan import Plan
+
+READERS = 8  # experts that a shared factor is judged on
+
+Site = Fold | str
+"""Inputs that share a factor: those of a fold's consumers, or of a fused matrix whose engine applies the factor."""
+
+
+class Smoothing:
+    def __init__(self, skeleton: Skeleton, plan: Plan, block: int, probe: Probe | None, folds: Sequence[Fold]) -> None:
+        self._skeleton, self._plan, self._probe = skeleton, plan, probe
+        self._linears = plan.blocks[block]
+        self._parameters: dict[str, list[str]] = {}
+        for name in skeleton.parameters(block):
+            self._parameters.setdefault(self._role(name), []).append(name)
+        writable = [fold for fold in folds if self._can_write(fold)] if plan.folds else []
+        self._consumed = {role: fold for fold in writable for role in fold.consumers}
+        self._produced = {fold.producer: fold for fold in writable}
+        self._factors: dict[tuple[Site, int | None], Tensor | None] = {}
+        """By site and expert. Under None is the factor that experts share, and that stands in for a missing one."""
+        self._norms: dict[str, Tensor] = {}
+        self.failed: list[str] = []
+        """Producers that were left alone because the block did not give the same with their factor."""
+
+    def choose(self, groups: Sequence[Group]) -> None:
+        """A block with many experts comes in several shares. A shared factor is chosen on the first."""
+        sites: dict[Site, list[Group]] = {}
+        for group in groups:
+            for site, linears in group.split(self._site).items():
+                if site is not None and group.inputs.tokens:
+                    sites.setdefault(site, []).append(Group(linears, group.inputs))
+        for site, members in sites.items():
+            if (site, None) not in self._factors:
+                self._factors[site, None] = self._search(site, members)
+            if self._factors[site, None] is not None and self._is_per_expert(site, members[0].linears[0]):
+                experts: dict[int | None, list[Group]] = {}
+                for member in (member for member in members if not member.starved):
+                    experts.setdefault(member.linears[0].number, []).append(member)
+                self._factors |= {
+                    (site, number): self._search(site, own, verify=False) for number, own in experts.items()
+                }
+
+    def factor(self, linear: Linear) -> Tensor | None:
+        """What its input is divided by, and its columns are multiplied by."""
+        engine_applies = self._plan.format.has_input_factor(self._plan.schemes[linear])
+        site = self._site(linear) if engine_applies else self._consumed.get(self._role(linear.parameter))
+        return self._factor(site, linear.number)
+
+    def divisors(self, linear: Linear) -> Tensor | None:
+        """What its rows are divided by, for the sake of the linears that read its output."""
+        divisors = self._divisors(self._role(linear.parameter), linear.number)
+        return None if divisors is None else divisors[slice(*linear.rows)]
+
+    def weight(self, linear: Linear) -> Tensor:
+        return _scaled(linear.weight(self._skeleton), self.factor(linear), self.divisors(linear))
+
+    def undo(self, linear: Linear, weight: Tensor) -> Tensor:
+        """A smoothed weight as the unsmoothed model would need it."""
+        factor, divisors = self.factor(linear), self.divisors(linear)
+        return _scaled(weight, None if factor is None else 1 / factor, None if divisors is None else 1 / divisors)
+
+    def largest_gain(self, module: str) -> float:
+        """The most that any output of a linear in `module` has grown by."""
+        prefix = self._skeleton.in_block(module) + "."
+        inside = (self._divisors(role, None) for role in self._produced if role.startswith(prefix))
+        return max((1 / divisors.min().item() for divisors in inside if divisors is not None), default=1.0)
+
+    def carried_over(self) -> dict[str, Tensor]:
+        """The new values of source tensors that are not quantized: norms, biases, routers and skipped linears."""
+        changed = {}
+        for role, names in self._parameters.items():
+            for name in names:
+                origin, number = self._skeleton.origins[name][0].name, expert_number(name)
+                factor = self._factor(self._consumed.get(role), number)
+                divisors = self._divisors(
+                    role.removesuffix("bias") + "weight" if role.endswith("bias") else role, number
+                )
+                if origin not in self._plan.copies or (factor is None and divisors is None):
+                    continue
+                values = self._skeleton.model.get_parameter(name).detach()
+                if role in self._norms:
+                    changed[origin] = self._norms[role]
+                elif divisors is not None and values.dim() == 1:
+                    changed[origin] = values / divisors
+                elif self._probe and self._probe.input_dims[role] == -2:
+                    changed[origin] = _scaled(values.mT, factor, divisors).mT
+                else:
+                    changed[origin] = _scaled(values, factor, divisors)
+        return changed
+
+    def _search(self, site: Site, members: list[Group], verify: bool = True) -> Tensor | None:
+        scheme = self._plan.schemes[members[0].linears[0]]
+        dense, experts = ([m for m in members if m.linears[0].is_expert == kind] for kind in (False, True))
+        experts = [expert for expert in experts if not expert.starved] or experts
+        readers = [
+            Reader(
+                [linear.weight(self._skeleton) for linear in member.linears],
+                member.inputs.ranges(),
+                member.inputs.statistics(keep=True).gram[0] if scheme.smoothing == "awq" else None,
+            )
+            for member in dense + experts[:: -(-len(experts) // READERS) or 1]
+        ]
+        ranges = [member.inputs.ranges() for member in members]
+        if isinstance(site, str):  # the engine holds the reciprocal, in 16 bits
+            return choose_factor(readers, ranges, scheme, self._plan.options.alpha, lambda f: 1 / storable(1 / f))
+
+        factor = choose_factor(readers, ranges, scheme, self._plan.options.alpha, site.tie)
+        assert self._probe is not None
+        if site.offset is not None:
+            (name,) = self._parameters[site.producer]
+            dtype = self._plan.layout[self._skeleton.origins[name][0].name].dtype
+            norm = self._probe.parameters[site.producer]
+            self._norms[site.producer], divisors = divide_norm(norm, site.offset, site.divisors(factor), dtype)
+            factor = divisors[site.channels]
+        if verify and not self._probe.holds(site, factor):
+            self.failed.append(listing(self._parameters[site.producer]))
+            return None
+        return factor
+
+    def _site(self, linear: Linear) -> Site | None:
+        """Where this linear asks for a factor, if it does."""
+        scheme = self._plan.schemes.get(linear)
+        if scheme is None or scheme.smoothing is None:
+            return None
+        if self._plan.format.has_input_factor(scheme):
+            return in_any_expert(matrix_name(linear.name))
+        return self._consumed.get(self._role(linear.parameter))
+
+    def _is_per_expert(self, site: Site, linear: Linear) -> bool:
+        asked = self._plan.options.per_expert_smoothing
+        if isinstance(site, str):
+            return asked and linear.is_expert
+        # A factor that AWQ folds into an expert's own rows shows nowhere, so there is nothing to gain by sharing it.
+        inside = any(other.is_expert and self._role(other.parameter) == site.producer for other in self._linears)
+        return inside and (asked or self._plan.schemes[linear].smoothing == "awq")
+
+    def _factor(self, site: Site | None, number: int | None) -> Tensor | None:
+        return None if site is None else self._factors.get((site, number), self._factors.get((site, None)))
+
+    def _divisors(self, role: str, number: int | None) -> Tensor | None:
+        fold = self._produced.get(role)
+        factor = self._factor(fold, number)
+        return None if fold is None or factor is None else fold.divisors(factor)
+
+    def _can_write(self, fold: Fold) -> bool:
+        """Whether each parameter that it changes is made of quantized linears, or is one tensor of the source."""
+        quantized: dict[str, set[str]] = {}
+        for linear in self._linears:
+            if not (linear.rearranged and self._role(linear.parameter) == fold.producer):
+                quantized.setdefault(linear.parameter, set()).add(linear.origin)
+        for role in (fold.producer, bias_name(fold.producer), *fold.consumers):
+            if role not in self._parameters and role != bias_name(fold.producer):
+                return False
+            for name in self._parameters.get(role, ()):
+                origins = self._skeleton.origins[name]
+                plain = len(origins) == 1 and origins[0].part is None and origins[0].name in self._plan.copies
+                if name in self._skeleton.tied or not (plain or quantized.get(name) == {o.name for o in origins}):
+                    return False
+        return True
+
+    def _role(self, parameter: str) -> str:
+        return in_any_expert(self._skeleton.in_block(parameter))
+
+
+def _scaled(weight: Tensor, factor: Tensor | None, divisors: Tensor | None) -> Tensor:
+    weight = weight if factor is None else weight * factor
+    return weight if divisors is None else weight / divisors[:, None]

@@ -1,0 +1,137 @@
+"""Turns one block's statistics into quantized weights, for one output."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .devices import solver_bytes
+from .gather import Group
+from .grids import Quantized, storable
+from .methods.gptq import aim_at_source, factorize, gptq
+from .methods.rtn import frame_of, rtn
+from .model.linears import Linear
+from .model.siblings import in_any_expert, matrix_name
+from .plan import Plan
+from .schemes import Scheme
+from .smoothing import Smoothing
+from .stats import Statistics
+
+Solved = Iterator[tuple[Linear, Quantized]]
+
+
+def framing(plan: Plan, weight_of: Callable[[Linear], Tensor]) -> Callable[[Linear, Tensor], Tensor | None]:
+    """Makes the frame of a linear's weight. Some frames depend on the weights of its siblings."""
+
+    @cache
+    def peak(matrix: str) -> Tensor:
+        return (
+            torch.stack([x for linear in plan.siblings[matrix] for x in weight_of(linear).aminmax()])
+            .abs()
+            .max()
+            .float()
+        )
+
+    def frame(linear: Linear, weight: Tensor) -> Tensor | None:
+        grid = plan.schemes[linear].grid
+        return frame_of(weight, grid, peak(matrix_name(linear.name)) if grid.spans_siblings else None)
+
+    return frame
+
+
+class Solver:
+    def __init__(self, plan: Plan, smoothing: Smoothing, device: torch.device) -> None:
+        self._plan, self._device, self.smoothing = plan, device, smoothing
+        self._frame = framing(plan, smoothing.weight)
+        self._peaks: dict[str, Tensor] = {}
+        """The largest input of each fused matrix. Engines keep one for all experts, which covers those never chosen."""
+        self.unfactorized: list[str] = []
+
+    def solve(self, groups: Sequence[Group], *, last: bool) -> Solved:
+        """The `last` to use the statistics may overwrite them."""
+        parts = [
+            Group(linears, group.inputs)
+            for group in groups
+            for kind, linears in group.split(self._kind).items()
+            if kind is not None
+        ]
+        if self._plan.needs.ranges:
+            self._measure(parts)
+        users: dict[object, int] = {}
+        for part in parts:
+            users[part.inputs] = users.get(part.inputs, 0) + 1
+
+        def statistics(part: Group) -> Statistics:
+            users[part.inputs] -= 1
+            keep = not last or users[part.inputs] > 0
+            return part.inputs.statistics(keep=keep).divided(self.smoothing.factor(part.linears[0]), in_place=not keep)
+
+        for scheme, batch in self._alike(parts):
+            solved = self._round(batch, scheme, statistics)
+            for place, part in enumerate(batch):
+                start = 0
+                for linear in part.linears:
+                    yield linear, self._with_inputs(linear, solved[place, start : start + linear.shape[0]])
+                    start += linear.shape[0]
+
+    def _round(self, batch: list[Group], scheme: Scheme, statistics: Callable[[Group], Statistics]) -> Quantized:
+        """Each group's linears are stacked into one matrix, and the groups into one batch."""
+        if scheme.uses_gptq:  # first, while its memory is all that is held
+            inputs = Statistics.join([statistics(part) for part in batch])
+            metric, drift = factorize(inputs, scheme.grid), inputs.drift
+            del inputs
+        weights = {linear: self.smoothing.weight(linear) for part in batch for linear in part.linears}
+        frames = [frame for item in weights.items() if (frame := self._frame(*item)) is not None]
+        frame = torch.cat(frames).unflatten(0, (len(batch), -1)) if frames else None
+        weight = torch.cat(list(weights.values())).unflatten(0, (len(batch), -1))
+        del weights
+
+        if scheme.uses_gptq:
+            failed = (part for part, bad in zip(batch, metric.failed.tolist(), strict=True) if bad)
+            self.unfactorized += [linear.name for part in failed for linear in part.linears]
+            return gptq(weight if drift is None else aim_at_source(weight, drift, metric), metric, scheme.grid, frame)
+        if scheme.method == "awq":
+            power = torch.cat([statistics(part).gram.diagonal(dim1=1, dim2=2) for part in batch])
+            return rtn(weight, scheme.grid, frame, power + 1e-2 * power.median(1, keepdim=True).values + 1e-30)
+        return rtn(weight, scheme.grid, frame)
+
+    def _kind(self, linear: Linear) -> tuple[Scheme, int] | None:
+        """Linears that read one input are solved as one matrix, if they have the same scheme and factor."""
+        scheme = self._plan.schemes.get(linear)
+        return None if scheme is None else (scheme, id(self.smoothing.factor(linear)))
+
+    def _alike(self, parts: list[Group]) -> Iterator[tuple[Scheme, list[Group]]]:
+        """Batches with the same scheme and shape, which in practice are a layer's experts."""
+        kinds: dict[tuple[Scheme, int, int], list[Group]] = {}
+        for part in parts:
+            shape = sum(linear.shape[0] for linear in part.linears), part.inputs.width
+            kinds.setdefault((self._plan.schemes[part.linears[0]], *shape), []).append(part)
+        # The widest input first: its statistics are the largest, and are freed once it is solved.
+        for (scheme, outputs, inputs), alike in sorted(kinds.items(), key=lambda item: -item[0][2]):
+            size = max(1, solver_bytes(self._device) // (4 * inputs * (inputs + outputs)))
+            yield from ((scheme, alike[start : start + size]) for start in range(0, len(alike), size))
+
+    def _measure(self, parts: list[Group]) -> None:
+        for part in parts:
+            peaks, factor = part.inputs.ranges().peaks, self.smoothing.factor(part.linears[0])
+            peak = (peaks if factor is None else peaks / factor).max()
+            for key in map(_input_key, part.linears):
+                self._peaks[key] = torch.maximum(self._peaks.get(key, peak), peak)
+
+    def _with_inputs(self, linear: Linear, weight: Quantized) -> Quantized:
+        scheme, peak = self._plan.schemes[linear], self._peaks.get(_input_key(linear))
+        weight = replace(weight, input_peak=peak)
+        if scheme.static:
+            assert scheme.activations is not None and peak is not None
+            weight = replace(weight, input_scale=scheme.activations.frame(peak.view(1, 1), peak).view(()))
+        if self._plan.format.has_input_factor(scheme):
+            factor = self.smoothing.factor(linear)
+            ones = weight.scales.new_ones(linear.shape[1])
+            weight = replace(weight, input_factor=ones if factor is None else storable(1 / factor))
+        return weight
+
+
+def _input_key(linear: Linear) -> str:
+    return in_any_expert(matrix_name(linear.name))
