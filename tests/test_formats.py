@@ -2,17 +2,12 @@
 
 import json
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from readers import fields
-from safetensors.torch import load_file
-from tiny import decompress, load_quantized, logits, quantization_config, read_tensors, relative_error
+from tiny import decompress, load_quantized, logits, quantization_config, read_tensors
 
-OUTSIDE = Path(__file__).parent / "outside"
 GRIDS = [
     {"scheme": scheme, "group_size": 32, "asymmetric": asymmetric}
     for scheme in ("w2a16", "w3a16", "w4a16", "w8a16")
@@ -79,38 +74,3 @@ def test_both_formats_hold_the_same_weights_in_another_dtype(llama, run, compute
     decoded = decompress(out)
     assert {tensor.dtype for tensor in decoded.values()} == {torch.float16}
     assert all(torch.equal(decoded[f"{name}.weight"], weight.half()) for name, weight in computed.items())
-
-
-def test_autoround_decodes_the_gptq_format(llama, run, computed, python_with):
-    python, outputs = python_with("BITPRESS_AUTOROUND_PYTHON"), {}
-    for options in GRIDS:
-        out = run(llama, format="gptq", **options).out
-        outputs[out] = dict(computed)
-    subprocess.run([python, OUTSIDE / "autoround_decode.py", *outputs], check=True)
-    for out, weights in outputs.items():
-        torch.testing.assert_close(load_file(out.with_suffix(".decoded")), weights, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("format", ["compressed-tensors", "gptq"])
-def test_vllm_serves_what_transformers_does(run, computed, python_with, format):
-    python, name = python_with("BITPRESS_VLLM_PYTHON"), "HuggingFaceTB/SmolLM2-135M-Instruct"
-    out = run(name, data=None, samples=4, seq_len=512, format=format).out
-    text = "Gravity pulls water downhill, so rivers run from the mountains to the sea, carving valleys on their way."
-    ids = transformers.AutoTokenizer.from_pretrained(out)(text, return_tensors="pt").input_ids
-    done = subprocess.run(
-        [python, OUTSIDE / "vllm_scores.py", out, str(ids[0].tolist())], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    served = torch.tensor(json.loads(re.search("^scores: (.*)", done.stdout, re.MULTILINE)[1]))
-
-    @torch.no_grad()
-    def scores(model):
-        return model(ids).logits[0, :-1].float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    unquantized = scores(model)
-    model.load_state_dict({f"{name}.weight": weight for name, weight in computed.items()}, strict=False)
-    wanted = scores(load_quantized(out) if format == "compressed-tensors" else model)
-    print(f"mean gap {(served - wanted).abs().mean():.4f}; to the source {(served - unquantized).abs().mean():.4f}")
-    assert (served - wanted).abs().mean() < 0.06
-    assert relative_error(served, wanted) < 0.3 * relative_error(served, unquantized)

@@ -119,7 +119,9 @@ def _run(
         calibration = calibration.with_answers(skeleton, options, device, progress)
     with ExitStack() as writing:
         targets = {
-            output: writing.enter_context(Target(plan, output.staging, _dump(plan, calibration, len(wanted) > 1)))
+            output: writing.enter_context(
+                Target(plan, output.staging, _dump(plan, calibration, len(wanted) > 1), device)
+            )
             for output, plan in plans.items()
         }
         _write_tensors(skeleton, list(targets.values()), calibration, device, progress)

@@ -24,7 +24,7 @@ def copy_unchanged(skeleton: Skeleton, target: Target, progress: Progress) -> No
     names = [name for name in plan.copies if name not in plan.held_back]
     progress.phase("Copying what is not quantized", sum(source.specs[name].nbytes for name in names))
     for chunk, _ in _chunks(skeleton, [([name], [name]) for name in names]):
-        target.copy(source.read(chunk))
+        target.copy(source.read(chunk, mapped=True))
         progress.advance(sum(source.specs[name].nbytes for name in chunk))
 
     # Experts' biases that the source stacks are written one by one, as their weights are.
@@ -40,7 +40,7 @@ def round_to_nearest(skeleton: Skeleton, target: Target, device: torch.device, p
     matrices = [([linear.origin for linear in linears], linears) for linears in plan.siblings.values()]
     chunks = list(_chunks(skeleton, matrices))
     progress.phase("Quantizing", total=sum(linear.count for linear in plan.schemes))
-    with skeleton.source.read_ahead(origins for origins, _ in chunks) as read:
+    with skeleton.source.read_ahead((origins for origins, _ in chunks), device, mapped=True) as read:
         for _, linears in chunks:
             tensors = next(read)
             stacks = {linear.parameter for linear in linears if linear.stacked_in_source}

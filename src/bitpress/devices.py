@@ -3,6 +3,7 @@
 Sizes follow from total memory, never from what is free just now, so that a command gives the same bytes every time.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -61,6 +62,24 @@ def total_memory(device: torch.device) -> int:
         return torch.cuda.get_device_properties(device).total_memory
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def helper_thread(device: torch.device) -> ThreadPoolExecutor:
+    """For reading or writing beside the main thread.
+
+    OpenMP's workers go to sleep between operations once there are more of them than cores, which costs a CPU run an
+    eighth of its time. So there, the helper gets none of its own.
+    """
+    helper, threads = ThreadPoolExecutor(1), torch.get_num_threads()
+    if device.type == "cpu":
+        helper.submit(use_one_core).result()
+        torch.set_num_threads(threads)  # what later threads will start with
+    return helper
+
+
+def use_one_core() -> None:
+    torch.get_num_threads()  # lets torch set this thread up first, or it would undo the next line
+    torch.set_num_threads(1)
 
 
 def _uses_avx512() -> bool:

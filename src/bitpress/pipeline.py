@@ -41,7 +41,7 @@ class Pipeline:
         skeleton, plans = self.skeleton, [target.plan for target in self.targets]
         depth = max(plan.depth for plan in plans)
         with ExitStack() as stack:
-            blocks = stack.enter_context(skeleton.source.read_ahead(map(skeleton.sources, range(depth))))
+            blocks = stack.enter_context(skeleton.source.read_ahead(map(skeleton.sources, range(depth)), self.device))
             sources, twins, probes = self._start(stack, batches)
             self.progress.phase("Quantizing", total=sum(linear.count for plan in plans for linear in plan.schemes))
             for index in range(depth):

@@ -7,8 +7,12 @@ import torch
 from .errors import OptionError
 from .grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nf4Grid, Nvfp4Grid
 
-# The method with the least KL that docs/benchmarks.md has for each. The first three need no data, and so start at once.
-_METHODS = {"nf4": "rtn", "w8a8": "smoothquant+gptq"}
+# Where plain GPTQ is not the best (docs/schemes.md). NF4 is mostly a base for training, and so needs no data.
+_METHODS = {
+    **dict.fromkeys(["w4a8", "nvfp4"], "awq+gptq"),
+    **dict.fromkeys(["w8a8", "mxfp4"], "smoothquant+gptq"),
+    "nf4": "rtn",
+}
 _FIXED_GRIDS: dict[str, Grid] = {
     "fp8-block": Fp8Grid(128, height=128),
     "nvfp4": Nvfp4Grid(),

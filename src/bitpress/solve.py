@@ -12,6 +12,7 @@ from .gather import Group
 from .grids import Quantized, storable
 from .methods.gptq import aim_at_source, factorize, gptq
 from .methods.rtn import frame_of, rtn
+from .methods.smooth import importance
 from .model.linears import Linear
 from .model.siblings import in_any_expert, matrix_name
 from .plan import Plan
@@ -94,7 +95,7 @@ class Solver:
             return gptq(weight if drift is None else aim_at_source(weight, drift, metric), metric, scheme.grid, frame)
         if scheme.method == "awq":
             power = torch.cat([statistics(part).gram.diagonal(dim1=1, dim2=2) for part in batch])
-            return rtn(weight, scheme.grid, frame, power + 1e-2 * power.median(1, keepdim=True).values + 1e-30)
+            return rtn(weight, scheme.grid, frame, importance(power))
         return rtn(weight, scheme.grid, frame)
 
     def _kind(self, linear: Linear) -> tuple[Scheme, int] | None:

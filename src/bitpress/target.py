@@ -1,14 +1,16 @@
 """One output's tensors on their way to disk. A thread writes them while the next are computed."""
 
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from .checkpoint.shards import ShardWriter
 from .checkpoint.source import is_sound
+from .devices import helper_thread
 from .dump import Dump
 from .errors import BitpressError
 from .grids import Quantized
@@ -21,12 +23,12 @@ WRITE_BYTES = 16 * 2**20  # of small tensors, handed to the thread together
 
 
 class Target:
-    def __init__(self, plan: Plan, folder: Path, dump: Dump | None) -> None:
+    def __init__(self, plan: Plan, folder: Path, dump: Dump | None, device: torch.device) -> None:
         self.plan, self.dump = plan, dump
         self.starved: dict[str, int] = {}
         self.summaries: dict[str, Any] = {}
         self._writer = ShardWriter(folder, plan.layout, parse_size(plan.options.max_shard_size))
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = helper_thread(device)
         self._writing: Future[None] | None = None
         self._waiting: dict[str, Tensor] = {}
         self._waiting_bytes = 0

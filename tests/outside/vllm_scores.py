@@ -17,7 +17,8 @@ if __name__ == "__main__":
     from vllm import LLM, SamplingParams
 
     ids = json.loads(sys.argv[2])
-    engine = LLM(sys.argv[1], enforce_eager=True, max_model_len=256, dtype="bfloat16")
-    (output,) = engine.generate({"prompt_token_ids": ids}, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    engine = LLM(sys.argv[1], enforce_eager=True, max_model_len=256, dtype="bfloat16", skip_tokenizer_init=True)
+    sampling = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+    (output,) = engine.generate({"prompt_token_ids": ids}, sampling)
     scores = [step[token].logprob for step, token in zip(output.prompt_logprobs[1:], ids[1:], strict=True)]
     print("\nscores:", json.dumps(scores))

@@ -4,7 +4,7 @@ import hashlib
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..devices import helper_thread
 from ..errors import BitpressError, listing
 from . import SAFETENSORS_TYPES, Spec, encodings
 from .location import Location, files_in, read_json
@@ -46,24 +47,27 @@ class Stored:
         self.dtype = weights.most_common(1)[0][0]
         """The type of most weights, and the one that encoded weights are decoded to."""
 
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+    def read(self, names: Iterable[str], mapped: bool = False) -> dict[str, Tensor]:
+        """Mapping saves a copy, but mapped pages stay resident until all the tensors of a call are dropped."""
         by_file: dict[Path, list[str]] = {}
         for name in names:
             by_file.setdefault(self._file_of[name], []).append(name)
-        return {name: tensor for path, held in by_file.items() for name, tensor in _read(path, held).items()}
+        return {name: tensor for path, held in by_file.items() for name, tensor in _read(path, held, mapped).items()}
 
     @contextmanager
-    def read_ahead(self, lists: Iterable[list[str]]) -> Iterator[Iterator[dict[str, Tensor]]]:
+    def read_ahead(
+        self, lists: Iterable[list[str]], device: torch.device, mapped: bool = False
+    ) -> Iterator[Iterator[dict[str, Tensor]]]:
         """Yields the tensors of each list in turn, while a thread reads the next."""
 
         def in_turn(ahead: Future[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
             for names in chain(remaining, [[]]):
-                ready, ahead = [ahead.result()], thread.submit(self.read, names)
+                ready, ahead = [ahead.result()], thread.submit(self.read, names, mapped)
                 yield ready.pop()  # so that only the caller holds them
 
         remaining = iter(lists)
-        with ThreadPoolExecutor(1) as thread:
-            yield in_turn(thread.submit(self.read, next(remaining, [])))
+        with helper_thread(device) as thread:
+            yield in_turn(thread.submit(self.read, next(remaining, []), mapped))
 
     def identity(self) -> str:
         """Changes whenever the source does, and costs no reading."""
@@ -85,10 +89,10 @@ class Source(Stored):
         self.specs = {name: spec for name, spec in self.specs.items() if name not in consumed}
         self.specs |= {name: Spec(encoded.shape, self.dtype) for name, encoded in self._encoded.items()}
 
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The named tensors, decoded and checked, in memory of their own."""
+    def read(self, names: Iterable[str], mapped: bool = False) -> dict[str, Tensor]:
+        """The named tensors, decoded and checked."""
         parts = {name: self._encoded[name].parts if name in self._encoded else (name,) for name in names}
-        stored = super().read(part for needed in parts.values() for part in needed)
+        stored = super().read((part for needed in parts.values() for part in needed), mapped)
 
         tensors = {}
         for name, needed in parts.items():
@@ -125,12 +129,11 @@ def _header(path: Path) -> dict[str, Spec]:
         raise BitpressError(f"{path} holds {error} tensors. Start from a 16-bit or FP8 checkpoint.") from None
 
 
-def _read(path: Path, names: list[str]) -> dict[str, Tensor]:
-    """Copies rather than maps, because mapped pages stay resident once they are touched."""
+def _read(path: Path, names: list[str], mapped: bool) -> dict[str, Tensor]:
     if path.suffix != ".safetensors":
         tensors = _unpickle(path)
         return {name: tensors[name].detach().clone(memory_format=torch.contiguous_format) for name in names}
-    with safe_open(path, "pt", backend="pread") as file:
+    with safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
         return {name: file.get_tensor(name) for name in names}
 
 

@@ -17,7 +17,9 @@ from ..stats import Ranges
 from .rtn import rounded
 
 OUTPUTS = 96  # sampled from each matrix
-STRENGTHS = {"awq": (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8), "smoothquant": (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)}
+STRENGTHS = {"awq": (0, 0.15, 0.25, 0.35, 0.5, 0.7), "smoothquant": (0.3, 0.45, 0.6, 0.75, 0.9)}
+RARE = 4  # times the usual ratio of a channel's peak to its mean
+UNSEEN = 0.3  # of the median channel: what each channel may do on other text
 LIMIT = 256  # on a factor and on its reciprocal, so that a channel which was quiet here cannot overflow elsewhere
 
 
@@ -45,12 +47,21 @@ def choose_factor(
     assert scheme.smoothing is not None
     strengths = ranges[0].peaks.new_tensor(STRENGTHS[scheme.smoothing] if alpha is None else [alpha])[:, None]
     weights = [weight for reader in readers for weight in reader.weights]
+    sizes = torch.stack([part.sizes for part in ranges]).sum(0)
+    peaks = torch.stack([part.peaks for part in ranges]).amax(0)
     if scheme.smoothing == "awq":
-        factors = _floored(torch.stack([part.sizes for part in ranges]).sum(0)) ** strengths
+        factors = _floored(sizes) ** strengths
     else:
-        inputs = torch.stack([part.peaks for part in ranges]).amax(0)
-        columns = torch.stack([weight.abs().amax(0) for weight in weights]).amax(0).float()
-        factors = _floored(inputs) ** strengths / _floored(columns) ** (1 - strengths)
+        if alpha is not None or scheme.static:  # as in the paper
+            columns = torch.stack([weight.abs().amax(0) for weight in weights]).amax(0).float()
+        else:
+            # With a scale for each token, a peak that only a rare token has is not worth what it costs the weights.
+            columns = torch.stack([weight[:: _step(weights, 512)].float().norm(dim=0) for weight in weights]).norm(
+                dim=0
+            )
+            peaks = peaks.minimum(RARE * _floored(sizes) / _floored(sizes).median() * peaks.median())
+            peaks = peaks + UNSEEN * peaks.median()
+        factors = _floored(peaks) ** strengths / _floored(columns) ** (1 - strengths)
     factors = tie((factors / factors.log().mean(1, keepdim=True).exp()).clamp(1 / LIMIT, LIMIT))
     if alpha is not None:
         return factors[0]
@@ -59,15 +70,23 @@ def choose_factor(
 
 def _errors(reader: Reader, factors: Tensor, scheme: Scheme) -> Tensor:
     """For each factor, the squared error of the outputs: from rounding the weights, and from rounding the input."""
-    ranges, step = reader.ranges, max(1, sum(map(len, reader.weights)) // OUTPUTS) | 1
+    ranges, step = reader.ranges, _step(reader.weights, OUTPUTS)
     weight, sample = torch.cat([matrix[::step] for matrix in reader.weights]).float(), ranges.sample.float()
 
-    misses = torch.stack([rounded(weight * factor, scheme.grid) / factor - weight for factor in factors])
-    if reader.gram is None:
-        errors = misses.square().sum(1) @ sample.square().mean(0) * ranges.tokens
+    power = sample.square().mean(0) * ranges.tokens if reader.gram is None else reader.gram.diagonal()
+
+    def missed(factor: Tensor) -> Tensor:
+        # Below 4 bits, clipping decides so much of the error that it has to be tried too.
+        clipping = importance(power / factor.square())[None] if scheme.grid.levels.bits < 4 else None
+        return rounded(weight * factor, scheme.grid, importance=clipping) / factor - weight
+
+    misses = torch.stack([missed(factor) for factor in factors])
+    if reader.gram is None or scheme.uses_gptq:  # which takes the correlations out
+        errors = misses.square().sum(1) @ importance(power)
     else:
         fast = fast_float(weight.device)
         errors = ((misses.to(fast) @ reader.gram.to(fast)) * misses).sum((1, 2))
+        errors += misses.square().sum(1) @ (importance(power) - power)
 
     if scheme.activations is not None:
         columns = weight.square().sum(0) * ranges.tokens
@@ -75,6 +94,16 @@ def _errors(reader: Reader, factors: Tensor, scheme: Scheme) -> Tensor:
             miss = rounded(sample / factor, scheme.activations, (ranges.peaks / factor).max()) * factor - sample
             errors[place] += miss.square().mean(0) @ columns
     return errors * step
+
+
+def importance(power: Tensor) -> Tensor:
+    """What an error in each input channel costs, from its sum of squares `[..., in]`."""
+    return power + UNSEEN * power.median(-1, keepdim=True).values + 1e-30
+
+
+def _step(weights: Sequence[Tensor], outputs: int) -> int:
+    """Odd, so that it does not fall into step with heads."""
+    return sum(map(len, weights)) // outputs | 1
 
 
 def _floored(magnitudes: Tensor) -> Tensor:

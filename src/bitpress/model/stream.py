@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..devices import use_one_core
 from ..errors import BitpressError, gist
 from .watch import PRODUCTS
 
@@ -64,8 +65,7 @@ class Forward(threading.Thread):
 
     def run(self) -> None:
         # A thread that used several cores would keep a pool of workers of its own, and there can be hundreds of us.
-        torch.get_num_threads()  # lets torch set this thread up first, or it would undo the next line
-        torch.set_num_threads(1)
+        use_one_core()
         try:
             with torch.no_grad(), _ProductsOnMainThread():
                 self._model(input_ids=self._batch, use_cache=False)
