@@ -1,4 +1,4 @@
-"""bitpress beside llm-compressor's GPTQ: the same token ids, whole process against whole process, one at a time."""
+"""bitpress beside a peer: the same token ids, whole process against whole process, one at a time."""
 
 import argparse
 import json
@@ -8,56 +8,94 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import BITPRESS, measure, write_rows
+from measure import BITPRESS, flags, measure, write_rows
 from transformers import AutoTokenizer
 
 import bitpress
 
-PEER = Path(__file__).with_name("peer_llmcompressor.py")
-API = "import bitpress, sys; bitpress.quantize(*sys.argv[1:3], data=sys.argv[3], group_size=int(sys.argv[4]))"
-JOBS = ("balanced", "fast", "best", "built-in", "python")
+API = "import bitpress, json, sys; bitpress.quantize(*sys.argv[1:3], **json.loads(sys.argv[3]))"
+GPTQ = {"method": "gptq"}
+# For each contest: the peer's script with its arguments, and our jobs with their options.
+CONTESTS = {
+    "gptq": (
+        ["peer_llmcompressor.py"],
+        {
+            "default": {},
+            "python": {},
+            "gptq": GPTQ,
+            "fast": {"effort": "fast"},
+            "best": {"effort": "best"},
+            "built-in": {"data": None, "samples": None},
+        },
+    ),
+    "awq": (["peer_llmcompressor.py", "--method", "awq"], {name: {"method": name} for name in ("awq", "awq+gptq")}),
+    "w4a8": (
+        ["peer_modelopt.py"],
+        {"default": {"scheme": "w4a8"}, "python": {"scheme": "w4a8"}, "gptq": {"scheme": "w4a8", **GPTQ}},
+    ),
+    "w8a8": (
+        ["peer_llmcompressor.py", "--method", "smoothquant"],
+        {
+            "smoothquant": {"scheme": "w8a8", "method": "smoothquant", "group_size": None},
+            "default": {"scheme": "w8a8", "group_size": None},
+        },
+    ),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--contest", choices=CONTESTS, default="gptq")
     parser.add_argument("--text", type=Path, required=True, help="running text to calibrate on")
-    parser.add_argument("--peer-python", required=True, help="an interpreter that has llmcompressor")
+    parser.add_argument("--peer-python", required=True, help="an interpreter with llmcompressor; for w4a8, modelopt")
     parser.add_argument("--judge", help="a script: `judge SOURCE OUT` ends by printing {text: {'kl': number}}")
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--seq-len", type=int, default=512)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--jobs", nargs="+", help="default: all of the contest's")
     args = parser.parse_args()
+    (script, *peer_words), jobs = CONTESTS[args.contest]
+    if args.contest == "w4a8" and args.judge:
+        peer_words += ["--judge", args.judge]
 
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         rows = write_rows(work / "rows.jsonl", windows(args.model, args.text, args.samples, args.seq_len))
-        # Untimed: downloads the model and compiles the kernels.
-        bitpress.quantize(args.model, work / "warm", data=rows, samples=1, only="*.0.*", log_level="error")
+        shared = {"data": str(rows), "samples": args.samples, "group_size": args.group_size}
 
         def command(job: str) -> list[object]:
-            given = [args.model, work / job, "--group-size", args.group_size]
-            if job == "llm-compressor":
-                return [args.peer_python, PEER, *given, "--data", rows]
+            if job == "peer":
+                given = [args.model, work / job, "--data", rows, "--group-size", args.group_size]
+                return [args.peer_python, Path(__file__).with_name(script), *given, *peer_words]
+            options = {key: value for key, value in (shared | jobs[job]).items() if value is not None}
+            # Untimed: downloads the model and compiles the kernels.
+            brief = {"samples": 1, "only": "*.0.*", "overwrite": True, "log_level": "error"}
+            bitpress.quantize(args.model, work / "warm", **options | brief)
             if job == "python":
-                return [sys.executable, "-c", API, args.model, work / job, rows, args.group_size]
-            if job == "built-in":
-                return [*BITPRESS, *given]
-            return [*BITPRESS, *given, "--data", rows, "--samples", args.samples, "--effort", job]
+                return [sys.executable, "-c", API, args.model, work / job, json.dumps(options)]
+            return [*BITPRESS, args.model, work / job, *flags(options)]
 
         print("| Job | Seconds | Speed-up | Peak MB | KL by text | Mean KL | Of the peer's |\n|" + "---|" * 7)
         peer = None
-        for job in ("llm-compressor", *args.jobs):
-            cost = measure(*command(job))
-            scores = judge(args.judge, args.model, work / job) if args.judge else [float("nan")]
+        for job, words in {job: command(job) for job in ("peer", *(args.jobs or jobs))}.items():
+            seconds, megabytes = measure(*words)
+            if (report := work / job / "in_memory.json").exists():
+                found = json.loads(report.read_text())
+                seconds, scores = found["seconds"], divergences(found.get("scores"))
+            else:
+                scores = judge(args.judge, args.model, work / job) if args.judge else divergences(None)
             mean = statistics.mean(scores)
-            peer = peer or (cost.seconds, mean)
+            peer = peer or (seconds, mean)
             print(
-                f"| {job} | {cost.seconds:.1f} | {peer[0] / cost.seconds:.1f}x | {cost.megabytes:,.0f} | "
-                f"{', '.join(f'{score:.3f}' for score in scores)} | {mean:.3f} | {mean / peer[1]:.2f} |",
+                f"| {job} | {seconds:.1f} | {peer[0] / seconds:.1f}x | {megabytes:,.0f} | "
+                f"{', '.join(f'{score:.4f}' for score in scores)} | {mean:.4f} | {mean / peer[1]:.2f} |",
                 flush=True,
             )
+
+
+def divergences(verdict: dict[str, dict[str, float]] | None) -> list[float]:
+    return [scores["kl"] for scores in verdict.values()] if verdict else [float("nan")]
 
 
 def windows(model: str, text: Path, count: int, length: int) -> list[list[int]]:
@@ -73,8 +111,7 @@ def judge(script: str, source: str, out: Path) -> list[float]:
     done = subprocess.run([sys.executable, script, source, out], capture_output=True, text=True)
     if done.returncode:
         print(f"the judge could not score {out.name}: {done.stderr.splitlines()[-1]}", file=sys.stderr)
-        return [float("nan")]
-    return [scores["kl"] for scores in json.loads(done.stdout.splitlines()[-1]).values()]
+    return divergences(None if done.returncode else json.loads(done.stdout.splitlines()[-1]))
 
 
 if __name__ == "__main__":

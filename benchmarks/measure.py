@@ -29,6 +29,10 @@ def measure(*command: object) -> Cost:
     return Cost(*json.loads(done.stdout))
 
 
+def flags(options: dict[str, object]) -> list[object]:
+    return [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", value)]
+
+
 def write_rows(path: Path, rows: list[list[int]]) -> Path:
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     return path

@@ -10,6 +10,7 @@ from tiny import (
     load_quantized,
     logits,
     quantization_config,
+    read_tensors,
     relative_error,
     save_model,
     token_rows,
@@ -69,7 +70,10 @@ def test_best_effort_on_ragged_rows(kind, dtype, tmp_path, run):
 def test_more_effort_gives_less_error(tmp_path, run):
     source = save_model(tmp_path / "source", initializer_range=0.08)
     rows, wanted = token_rows(48, 128), logits(CAUSAL.from_pretrained(source))
-    outputs = [run(source, method="rtn"), run(source, data=rows), run(source, data=rows, effort="best")]
+    outputs = [
+        run(source, method="rtn"),
+        *(run(source, data=rows, method="gptq", effort=e) for e in ("balanced", "best")),
+    ]
     nearest, balanced, best = (relative_error(logits(load_quantized(result.out)), wanted) for result in outputs)
     assert best < balanced < nearest
 
@@ -100,6 +104,8 @@ def test_a_device_without_kernels_of_its_own_does_as_well(moe, run, monkeypatch)
 
 def test_routers_and_the_head_are_left_and_declared(tmp_path, run):
     result = run(save_model(tmp_path / "source", "qwen2_moe", num_hidden_layers=1))
+    before, after = read_tensors(tmp_path / "source"), read_tensors(result.out)
+    assert all(torch.equal(before[name], x) for name, x in after.items() if name in before and x.dim() > 1)
     routers = ["model.layers.0.mlp.gate", "model.layers.0.mlp.shared_expert_gate"]
     assert result.left == {"embedding": ["model.embed_tokens"], "router": routers, "output head": ["lm_head"]}
     assert quantization_config(result.out)["ignore"] == [*routers, "lm_head"]

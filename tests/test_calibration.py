@@ -10,9 +10,10 @@ import transformers
 from tiny import make_tokenizer, token_rows, weight_bytes
 
 from bitpress import BitpressError, Options
-from bitpress.calibration import files, prepare
+from bitpress.calibration import Calibration, files, prepare
 from bitpress.calibration.generate import answer
 from bitpress.calibration.sources import find_sources
+from bitpress.calibration.tokens import Tokens
 from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
 from bitpress.model.skeleton import Skeleton
@@ -319,3 +320,9 @@ def test_a_sentencepiece_model_is_enough_of_a_tokenizer(own_llama, run):
         sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXTS), model_writer=file, **settings)
     pieces = sentencepiece.SentencePieceProcessor(str(own_llama / "tokenizer.model"))
     assert 0 <= run(own_llama, data=["and a second line"]).data.tokens - len(pieces.encode("and a second line")) <= 1
+
+
+def test_one_token_rows_are_added_only_where_rows_begin_differently():
+    rows = [[first, *[7] * 20, *[8] * 11] for first in (3, 4)]
+    assert Calibration([Tokens(ids) for ids in rows]).openings(3)[0].tolist() == [[7], [8], [3]]
+    assert not Calibration([Tokens([1, *ids]) for ids in rows]).openings(3)

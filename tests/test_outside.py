@@ -16,6 +16,11 @@ import bitpress
 
 OUTSIDE = Path(__file__).parent / "outside"
 CAUSAL = transformers.AutoModelForCausalLM
+NO_KERNEL = re.compile(
+    r"Failed to find a kernel|No \w+ MoE backend|MoE backend: NONE|Marlin (FP4 not available|does not support)"
+    r"|No compressed-tensors compatible scheme.*num_bits=4, type='int'.*num_bits=8, type='float'"  # which needs sm_90
+    r"|static_scaled_fp8_quant\(\) expected|no attribute 'silu_and_mul_quant'|Unknown quantization method: w4afp8"
+)
 FOR_VLLM = [options for options in PAIRS if options["format"] not in ("bitsandbytes", "mlu")]
 
 
@@ -47,9 +52,9 @@ def test_modelopt_exports_the_same_layout(kind, scheme, request, run, computed, 
     assert {name: (found[name].shape, found[name].dtype) for name in wanted} == {
         name: (x.shape, x.dtype) for name, x in wanted.items()
     }
-    assert all(
-        quantization_config(theirs)[key] == quantization_config(ours)[key] for key in ("quant_method", "quant_algo")
-    )
+    config = quantization_config(theirs)  # it calls a model mixed if only some linears are smoothed
+    algorithms = {layer["quant_algo"] for layer in config.get("quantized_layers", {"": config}).values()}
+    assert algorithms == {quantization_config(ours)["quant_algo"]}
     save_file(
         found | {f"{name}.weight": x for name, x in load_file(theirs.with_suffix(".repacked")).items()},
         ours / "model.safetensors",
@@ -67,12 +72,11 @@ def test_modelopt_exports_the_same_layout(kind, scheme, request, run, computed, 
 
 
 def served_scores(python, folder, ids):
-    """None if this build has no kernel for it."""
     command = [python, OUTSIDE / "vllm_scores.py", folder, str(ids[0].tolist())]
     done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        errors = re.findall(r"^\S*(?:Error|Exception).*", done.stdout + done.stderr, re.MULTILINE)
-        pytest.fail(f"{errors[-1:]}\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+    if done.returncode and (missing := NO_KERNEL.search(done.stderr)):
+        pytest.skip(f"this build of vLLM lacks it: {missing[0]}")
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return torch.tensor(json.loads(re.search("^scores: (.*)", done.stdout, re.MULTILINE)[1]))
 
 

@@ -25,6 +25,7 @@ from bitpress.formats import FORMATS
 from bitpress.model.skeleton import Skeleton
 
 CAUSAL = transformers.AutoModelForCausalLM
+ROWS = token_rows().index_fill(1, torch.tensor(0), 1)  # with a BOS, so that no one-token rows are added
 
 
 def test_the_pairs_are_all_there_are():
@@ -87,7 +88,7 @@ def test_fused_siblings_agree(kind, options, shared, request, run, tmp_path):
 
 @pytest.mark.parametrize(("scheme", "reach"), [("fp8", 448), ("w8a8", 127.5), ("nvfp4", 6 * 448)])
 def test_static_scales_cover_the_smoothed_inputs(llama, run, tmp_path, scheme, reach):
-    out = run(llama, scheme=scheme, activations="static", method="smoothquant", dump=tmp_path / "dump").out
+    out = run(llama, scheme=scheme, activations="static", method="smoothquant", data=ROWS, dump=tmp_path / "dump").out
     model, tensors, peaks = CAUSAL.from_pretrained(llama), read_tensors(out), {}
     model.load_state_dict(read_tensors(tmp_path / "dump"), strict=False)
     for name, module in model.named_modules():
@@ -95,7 +96,7 @@ def test_static_scales_cover_the_smoothed_inputs(llama, run, tmp_path, scheme, r
             module.register_forward_pre_hook(
                 lambda _, args, name=name: peaks.update({name: args[0].abs().max().item()})
             )
-    model(token_rows())
+    model(ROWS)
     assert len(peaks) == 14
     for name, peak in peaks.items():
         scale = 1 / tensors[f"{name}.input_global_scale"] if scheme == "nvfp4" else tensors[f"{name}.input_scale"]
@@ -115,11 +116,11 @@ def test_experts_that_saw_no_token_get_the_scales_of_the_others(tmp_path, run):
 
 @pytest.mark.parametrize("options", [{"method": "rtn"}, {"method": "smoothquant"}, {"format": "modelopt"}], ids=str)
 def test_cache_scales_cover_the_keys_and_values(llama, run, tmp_path, options):
-    settings = {"scheme": "fp8", "kv_cache": "fp8", "skip": "*layers.1.*", "data": token_rows()} | options
+    settings = {"scheme": "fp8", "kv_cache": "fp8", "skip": "*layers.1.*", "data": ROWS} | options
     out = run(llama, dump=tmp_path / "dump", **settings).out
     model, tensors = CAUSAL.from_pretrained(llama), read_tensors(out)
     model.load_state_dict(read_tensors(tmp_path / "dump"), strict=False)
-    for index, layer in enumerate(model(token_rows(), use_cache=True).past_key_values.layers):
+    for index, layer in enumerate(model(ROWS, use_cache=True).past_key_values.layers):
         for kind, cached in (("k", layer.keys), ("v", layer.values)):
             place = f"{kind}_proj." if "format" in options else ""
             share = tensors[f"model.layers.{index}.self_attn.{place}{kind}_scale"].item() * 448 / cached.abs().max()

@@ -82,7 +82,7 @@ def with_outliers(tmp_path_factory):
 @pytest.mark.parametrize(
     ("options", "method"),
     [
-        ({"scheme": "w3a16"}, "awq"),
+        ({"scheme": "w4a16", "group_size": 32}, "awq"),
         ({"scheme": "w3a16", "effort": "best"}, "awq+gptq"),
         ({"scheme": "w8a8"}, "smoothquant"),
         ({"scheme": "w8a8", "activations": "static"}, "smoothquant+gptq"),

@@ -124,3 +124,13 @@ def test_aiming_makes_up_for_a_drifted_input():
     aimed = aim_at_source(weight, inputs.drift, factorize(inputs, GRID))
     before, after = ((drifted @ matrix[0].T - source @ weight[0].T).norm() for matrix in (weight, aimed))
     assert after < 0.6 * before
+
+
+def test_openings_reach_the_peaks_but_cannot_drown_out_the_text():
+    rows, sums = torch.randn(4096, 256), Accumulator(256, CPU, Needs(ranges=True))
+    sums.add(rows)
+    sums.add(1000 * torch.randn(64, 256), 1, openings=True)
+    ranges = sums.ranges()
+    assert ranges.peaks.min() > 1000 > ranges.sample.max()
+    torch.testing.assert_close(ranges.sizes, rows.abs().sum(0), rtol=0.01, atol=0)
+    assert 1.2 < sums.statistics(keep=False).gram[0].trace() / rows.square().sum() < 1.3

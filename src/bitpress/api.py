@@ -142,8 +142,10 @@ def _write_tensors(
             passes.append([target])
         else:
             passes[0].append(target)
+    size = devices.batch_tokens(device)
+    batches = calibration.batches(size) + ([] if skeleton.scans_in_chunks else calibration.openings(size))
     for together in filter(None, passes):
-        Pipeline(skeleton, together, device, progress).run(calibration.batches(devices.batch_tokens(device)))
+        Pipeline(skeleton, together, device, progress).run(batches)
 
 
 def _used(calibration: Calibration, plan: Plan) -> Calibration:

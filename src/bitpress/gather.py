@@ -46,7 +46,7 @@ class Group:
 
     def add(self, rows: Tensor, forward: Forward) -> None:
         in_order = len(rows) == forward.tokens and not self.linears[0].is_expert
-        self.inputs.add(rows, forward.length if in_order else None)
+        self.inputs.add(rows, forward.length if in_order else None, openings=forward.length == 1)
 
 
 class _Seen(BaseException):
@@ -104,7 +104,8 @@ class Gathering:
                 wanted = self._inputs(stage, source, last=stage is stages[-1] and not rest)
                 for group, rows in self._inputs(stage, twin, self._rounded).items():
                     group.add(rows, twin)
-                    if group in wanted and wanted[group].shape == rows.shape:
+                    # Openings are weighted down in the Gram matrix, so their drift would count too much.
+                    if group in wanted and wanted[group].shape == rows.shape and twin.length > 1:
                         group.inputs.add_drift(rows, wanted[group])
                 self._report(part / len(sources))
             yield stage

@@ -9,7 +9,7 @@ from .grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nf4Grid, Nvfp4Grid
 
 # Where plain GPTQ is not the best (docs/schemes.md). NF4 is mostly a base for training, and so needs no data.
 _METHODS = {
-    **dict.fromkeys(["w4a8", "nvfp4"], "awq+gptq"),
+    **dict.fromkeys(["w3a16", "w4a16", "w4a8", "nvfp4"], "awq+gptq"),
     **dict.fromkeys(["w8a8", "mxfp4"], "smoothquant+gptq"),
     "nf4": "rtn",
 }

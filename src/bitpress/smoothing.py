@@ -160,7 +160,12 @@ class Smoothing:
         return None if fold is None or factor is None else fold.divisors(factor)
 
     def _can_write(self, fold: Fold) -> bool:
-        """Whether each parameter that it changes is made of quantized linears, or is one tensor of the source."""
+        """Whether each parameter that it changes is made of quantized linears, or is one tensor of the source.
+
+        Before GPTQ, AWQ gains too little to be worth changing a router or a skipped linear for.
+        """
+        readers = (linear for linear in self._linears if self._role(linear.parameter) in fold.consumers)
+        vectors_only = all(self._plan.schemes[linear].method == "awq+gptq" for linear in readers)
         quantized: dict[str, set[str]] = {}
         for linear in self._linears:
             if not (linear.rearranged and self._role(linear.parameter) == fold.producer):
@@ -171,6 +176,7 @@ class Smoothing:
             for name in self._parameters.get(role, ()):
                 origins = self._skeleton.origins[name]
                 plain = len(origins) == 1 and origins[0].part is None and origins[0].name in self._plan.copies
+                plain = plain and not (vectors_only and len(self._skeleton.source.specs[origins[0].name].shape) > 1)
                 if name in self._skeleton.tied or not (plain or quantized.get(name) == {o.name for o in origins}):
                     return False
         return True

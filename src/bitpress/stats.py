@@ -16,6 +16,7 @@ from .kernels.reference import strips
 # Attention returns to a row's first token from every later one, so an error there spreads over the whole row.
 # First tokens are weighted up until they make this share of the Gram matrix.
 FIRST_TOKENS_SHARE = 0.03
+OPENING_NORM = 4  # at most, in times the median
 SAMPLE_ROWS = 384  # at most, and at least a third of that
 
 
@@ -78,7 +79,8 @@ class Accumulator:
         self.width, self.device, self.needs, self.tokens = width, device, needs, 0
         self._peaks, self._sizes = torch.zeros(2, width, device=device)
         self._sample = torch.empty(0, width, dtype=torch.bfloat16, device=device)
-        self._stride, self._ranged = 1, False
+        self._usual_norm: Tensor | None = None
+        self._stride, self._sampled = 1, 0
         self._statistics: Statistics | None = None
         self._chunk = batch_tokens(device)
         self._waiting: list[Tensor] = []
@@ -86,10 +88,22 @@ class Accumulator:
         self._sums: tuple[Tensor, Tensor] | None = None
         self._drift: Tensor | None = None
 
-    def add(self, rows: Tensor, length: int | None = None) -> None:
-        """`rows` is `[token, in]`. If they are whole sequences, one after another, `length` is that of each."""
-        if length is not None and self.needs.gram:
-            self._firsts.append(rows[::length].clone())
+    def add(self, rows: Tensor, length: int | None = None, openings: bool = False) -> None:
+        """`rows` is `[token, in]`. If they are whole sequences, one after another, `length` is that of each.
+
+        `openings` are first tokens with nothing after them.
+        """
+        if self.needs.ranges:
+            self._add_ranges(rows, typical=not (openings and self._sampled))
+        if not self.needs.gram:
+            self.tokens += len(rows)
+            return
+        if openings and self._usual_norm is not None:  # sinks can be huge, and so many would drown out the text
+            rows = rows * (OPENING_NORM * self._usual_norm / rows.norm(dim=1, keepdim=True)).clamp_max(1)
+        elif len(rows):
+            self._usual_norm = rows[-64:].norm(dim=1).sort().values[min(len(rows), 64) // 2] + 1e-30
+            if length is not None:
+                self._firsts.append(rows[::length].clone())
         while len(rows):
             part, rows = rows.tensor_split([self._chunk - self.tokens % self._chunk])
             self.tokens += len(part)
@@ -105,14 +119,11 @@ class Accumulator:
         self._drift = product.float() if self._drift is None else self._drift.add_(product)
 
     def is_finite(self) -> bool:
-        parts = [self._sizes, *self._waiting, *([self._sums[0].diagonal()] if self._sums else [])]
+        parts = [self._peaks, self._sizes, *self._waiting, *([self._sums[0].diagonal()] if self._sums else [])]
         return bool(torch.stack([part.sum(dtype=torch.float32) for part in parts]).isfinite().all())
 
     def ranges(self) -> Ranges:
-        if self._waiting and not self._ranged:
-            self._add_ranges(torch.cat(self._waiting))
-        self._ranged = True
-        return Ranges(self._peaks, self._sizes, self._sample, self.tokens)
+        return Ranges(self._peaks, self._sizes, self._sample, self._sampled)
 
     def statistics(self, *, keep: bool) -> Statistics:
         """Unless they are to be kept, the accumulator lets go of them."""
@@ -137,10 +148,7 @@ class Accumulator:
     def _flush(self) -> None:
         if self._waiting:
             rows = torch.cat(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
-            if self.needs.gram:
-                kernels_for(self.device).add_moments(*self._moments(), rows)
-            if self.needs.ranges and not self._ranged:
-                self._add_ranges(rows)
+            kernels_for(self.device).add_moments(*self._moments(), rows)
             self._waiting.clear()
 
     def _moments(self) -> tuple[Tensor, Tensor]:
@@ -149,10 +157,15 @@ class Accumulator:
             self._sums = total.new_zeros(self.width, self.width), total
         return self._sums
 
-    def _add_ranges(self, rows: Tensor) -> None:
-        kernels_for(self.device).add_ranges(self._peaks, self._sizes, rows)
+    def _add_ranges(self, rows: Tensor, typical: bool) -> None:
+        if not len(rows):
+            return
+        kernels_for(self.device).add_ranges(self._peaks, self._sizes if typical else self._sizes.clone(), rows)
+        if not typical:
+            return
+        self._sampled += len(rows)
         # Strides are powers of three, which do not fall into step with the usual lengths of rows.
-        while self.tokens > SAMPLE_ROWS * self._stride:
+        while self._sampled > SAMPLE_ROWS * self._stride:
             self._sample, self._stride = self._sample[::3], 3 * self._stride
-        first = (len(rows) - self.tokens) % self._stride
+        first = (len(rows) - self._sampled) % self._stride
         self._sample = torch.cat([self._sample, rows[first :: self._stride].bfloat16()])

@@ -1,6 +1,7 @@
 """Turns the user's data into rows of token ids. The text itself goes no further than this package."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
@@ -18,6 +19,7 @@ from .sampling import Sampler
 from .sources import DataSource
 from .tokens import Encoder, Tokens
 
+OPENINGS_SHARE, MOST_OPENINGS = 1 / 16, 8192
 FAST_SHARE = 1 / 8
 FAST_LEAST_TOKENS, FAST_MOST_TOKENS = 4096, 16384
 FAST_ROW_LENGTH = 512  # many short rows say more than a few long ones, and their attention is cheaper
@@ -45,6 +47,18 @@ class Calibration:
             for length, rows in groupby(ordered, len)
             for batch in torch.tensor(list(rows)).split(max(1, most_tokens // length))
         ]
+
+    def openings(self, most_tokens: int) -> list[Tensor]:
+        """Batches of one-token rows, with the commonest tokens, unless all rows begin with the same one.
+
+        With no BOS, a model builds its attention sink from whichever token comes first, and where that fails the whole
+        row is lost. The rows alone show it only a few such tokens.
+        """
+        counts = Counter(token for row in self.rows for token in row.ids)
+        wanted = min(int(counts.total() * OPENINGS_SHARE), MOST_OPENINGS)
+        if len({row.ids[0] for row in self.rows}) < 2 or not wanted:
+            return []
+        return list(torch.tensor([[token] for token, _ in counts.most_common(wanted)]).split(most_tokens))
 
     def with_answers(
         self, skeleton: Skeleton, options: Options, device: torch.device, progress: Progress

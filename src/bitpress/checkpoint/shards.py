@@ -36,7 +36,7 @@ class ShardWriter:
                 raise AssertionError(f"{name} was planned as {spec}, not {tensor.shape} {tensor.dtype}")
             with path.open("r+b") as file:
                 file.seek(offset)
-                file.write(tensor.contiguous().cpu().as_strided([spec.numel], [1]).view(torch.uint8).numpy().data)
+                file.write(tensor.contiguous().cpu().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
 
     def finish(self) -> None:
         if self._places:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..grids import Quantized
 from ..grids.levels import E4M3
+from ..model.siblings import fused_name
 from ..schemes import Scheme, make_scheme
 from .base import (
     SGLANG,
@@ -94,8 +95,10 @@ class ModelOpt(Format):
 
     def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
         schemes = {algorithm: scheme for scheme, algorithm in _ALGORITHMS.items()}
-        if (found := schemes.get(config.get("quant_algo", ""))) is None:
-            raise Unreadable(f"the algorithm {config.get('quant_algo')}")
+        layers = config.get("quantized_layers") or {}
+        algorithm = (layers.get(name) or layers.get(fused_name(name)) or config)["quant_algo"]
+        if (found := schemes.get(algorithm)) is None:
+            raise Unreadable(f"the algorithm {algorithm}")
         size = parts["weight"].shape[1] // parts["weight_scale"].shape[1] if found == "w4a8" else None
         return make_scheme(found, method="rtn", activations="static", group_size=size)
 

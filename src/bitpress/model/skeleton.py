@@ -74,6 +74,11 @@ class Skeleton:
     def vocabulary(self) -> int:
         return len(self.model.get_input_embeddings().weight)
 
+    @property
+    def scans_in_chunks(self) -> bool:
+        """State-space and linear attention layers, known by their convolution, pad even one token to a whole chunk."""
+        return any(isinstance(module, nn.Conv1d) for block in self.blocks for module in block.modules())
+
     def block_of(self, name: str) -> int | None:
         inside = name.removeprefix(self._stack_prefix)
         return None if inside == name else int(inside.partition(".")[0])
