@@ -16,13 +16,9 @@ import bitpress
 from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
 from bitpress.model.skeleton import Skeleton
-from bitpress.model.stream import paused
+from bitpress.model.stream import hidden_states, paused
 
 CPU = torch.device("cpu")
-
-
-def hidden(output):
-    return output[0] if isinstance(output, tuple | list) else output
 
 
 @torch.no_grad()
@@ -34,7 +30,7 @@ def check_streaming(folder, auto):
     batches, wanted, found = [token_rows(2, 24), token_rows(1, 13)], {}, {}
     for index, block in enumerate(skeleton.blocks):
         whole.get_submodule(names[block]).register_forward_hook(
-            lambda module, args, output, index=index: wanted.setdefault(index, []).append(hidden(output).clone())
+            lambda module, args, output, index=index: wanted.setdefault(index, []).append(hidden_states(output).clone())
         )
     for batch in batches:
         whole(input_ids=batch, use_cache=False)
@@ -46,7 +42,7 @@ def check_streaming(folder, auto):
             skeleton.load(index, skeleton.source.read(skeleton.sources(index)), CPU)
             for forward in (forward for forward in forwards if forward.call and forward.call.block == index):
                 output = forward.call.run(block, last=True)
-                found.setdefault(index, []).append(hidden(output).clone())
+                found.setdefault(index, []).append(hidden_states(output).clone())
                 forward.resume(output)
             skeleton.release_block(index)
     assert wanted

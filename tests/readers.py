@@ -21,6 +21,7 @@ _BY_FORMAT = {
     "bitsandbytes": [{"scheme": "nf4"}, {"scheme": "nf4", "method": "awq+gptq"}],
     "modelopt": [{"scheme": "w4a8"}, {"scheme": "fp8"}, {"scheme": "nvfp4"}],
     "w4afp8": [{"scheme": "w4a8"}],
+    "aqlm": [{"scheme": "aqlm-2x8"}, {"scheme": "aqlm-1x10"}, {"scheme": "aqlm-3x6", "group_size": 16}],
     "mlu": [
         *({"scheme": scheme} for scheme in ("w8a8", "w8a16", "w4a16")),
         *({"scheme": "w8a8", "activations": "static"}, {"scheme": "w8a8", "group_size": 64, "mlu_qzeros": True}),
@@ -115,7 +116,15 @@ def _mlu(parts, config):
     return codes * _spread(parts["per_channel_scale"], codes.shape[1]), factor
 
 
+def _aqlm(parts, config):
+    from aqlm.utils import _dequantize_weight, unpack_int_data
+
+    codes = unpack_int_data(parts["codes"], config["nbits_per_codebook"])
+    return _dequantize_weight(codes, parts["codebooks"].float(), parts["scales"].float()), 1
+
+
 _READERS = {
+    "aqlm": _aqlm,
     "gptq": _gptq,
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,

@@ -19,6 +19,7 @@ from tiny import (
 
 from bitpress import BitpressError, gather
 from bitpress.kernels import cpu, reference
+from bitpress.model import spill
 
 CAUSAL, WITH_IMAGES = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
 # transformers' own loader reads these back quantized. For the others the check is tensor by tensor.
@@ -92,6 +93,18 @@ def test_statistics_too_large_for_memory_are_gathered_in_several_runs(moe, run, 
     whole = run(moe).out
     monkeypatch.setattr(gather, "total_memory", lambda device: 2**20)
     assert weight_bytes(run(moe).out) == weight_bytes(whole)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "olmo2", "zamba2", "gemma3n_text"])
+@pytest.mark.parametrize("options", [{}, {"scheme": "w3a16", "effort": "best"}], ids=str)
+def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, run, monkeypatch):
+    source, rows = save_model(tmp_path / "source", kind), [row[: 40 + n] for n, row in enumerate(token_rows(4))]
+    whole = run(source, data=rows, only="*", **options).out
+    monkeypatch.setattr(spill, "DEVICE_SHARE", 0)
+    sizes, take_out = [], spill.Shelf.take_out
+    monkeypatch.setattr(spill.Shelf, "take_out", lambda self: (sizes.extend(map(len, self._saved)), take_out(self)))
+    assert weight_bytes(run(source, data=rows, only="*", **options).out) == weight_bytes(whole)
+    assert 0 in sizes
 
 
 def test_a_device_without_kernels_of_its_own_does_as_well(moe, run, monkeypatch):

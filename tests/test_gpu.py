@@ -6,6 +6,7 @@ from tiny import read_tensors, relative_error, save_model, token_rows, weight_by
 
 from bitpress.checkpoint.location import locate
 from bitpress.formats.reader import QuantizedCheckpoint
+from bitpress.model import spill
 
 pytestmark = pytest.mark.gpu
 OPTIONS = [
@@ -30,3 +31,13 @@ def test_a_gpu_gives_what_a_cpu_does(kind, dtype, options, tmp_path, run, comput
     for name, weight in computed.items():
         assert torch.equal(stored.linear(name)[1].dequantize(), weight)
     assert weight_bytes(run(source, device="cuda", **options).out) == weight_bytes(result.out)
+
+
+@pytest.mark.parametrize("effort", ["balanced", "best"])
+def test_a_gpu_fits_codebooks_as_a_cpu_does_with_its_activations_on_the_host(llama, run, computed, monkeypatch, effort):
+    monkeypatch.setattr(spill, "DEVICE_SHARE", 0)
+    weights, errors = read_tensors(llama), []
+    for device in ("cpu", "cuda"):
+        run(llama, scheme="aqlm-2x8", effort=effort, device=device, data=token_rows(160, 128))
+        errors.append(sum(relative_error(weight, weights[f"{name}.weight"]) for name, weight in computed.items()))
+    assert errors[1] == pytest.approx(errors[0], rel=0.03)

@@ -59,6 +59,18 @@ def test_kernel_sweeps(target, shape, levels):
     torch.testing.assert_close(error.cpu(), wanted_error)
 
 
+@pytest.mark.parametrize(("codes", "size", "parts"), [(256, 8, 1), (256, 16, 16), (8, 8, 8), (16384, 8, 2)])
+def test_kernel_finds_the_nearest_vectors(target, codes, size, parts):
+    kernels, device = target
+    points, book = torch.randn(70, size), torch.randn(codes, size)
+    found = kernels.nearest_vectors(*on(device, points, book), parts).cpu()
+    distances = torch.cdist(points, book)
+    assert torch.equal(found // (codes // parts), torch.arange(parts).expand(70, -1))
+    torch.testing.assert_close(distances.gather(1, found), distances.view(70, parts, -1).amin(2), rtol=0, atol=0.01)
+    sums = kernels.sum_by_code(*on(device, points, found.T), codes).cpu()
+    torch.testing.assert_close(sums, torch.nn.functional.one_hot(found.T, codes).mT.float() @ points)
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("shape", [(64, 600), (45, 3)])
 def test_kernel_packs(target, bits, shape):
@@ -117,7 +129,7 @@ def test_triton_in_its_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_kernel_"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert "32 passed" in done.stdout
+    assert "36 passed" in done.stdout
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -136,6 +148,10 @@ def test_triton_compiles(capability, tmp_path, monkeypatch):
         *(
             (cuda.sweep_kernel, ["*u8", *["*fp32"] * 7, "i32"], [kind, 128, 128, cuda.SWEEP_OUTPUTS])
             for kind in (1, 4, 16)
+        ),
+        *(
+            (cuda.nearest_vectors_kernel, ["*i64", *["*fp32"] * 3, "i32"], [run, 8, *cuda.VECTOR_TILE])
+            for run in (16, 4096)
         ),
         *((cuda.pack_kernel, ["*i32", "*u8", "i32", "i32"], [bits, cuda.PACK_COLUMNS]) for bits in (3, 4)),
     ]

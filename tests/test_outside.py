@@ -21,7 +21,7 @@ NO_KERNEL = re.compile(
     r"|No compressed-tensors compatible scheme.*num_bits=4, type='int'.*num_bits=8, type='float'"  # which needs sm_90
     r"|static_scaled_fp8_quant\(\) expected|no attribute 'silu_and_mul_quant'|Unknown quantization method: w4afp8"
 )
-FOR_VLLM = [options for options in PAIRS if options["format"] not in ("bitsandbytes", "mlu")]
+FOR_VLLM = [options for options in PAIRS if options["format"] not in ("bitsandbytes", "mlu", "aqlm")]
 
 
 @pytest.mark.parametrize(("tool", "format"), [("autoround", "gptq"), ("autoawq", "awq")])

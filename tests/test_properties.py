@@ -98,7 +98,11 @@ def test_fp8_codes_are_torchs():
 
 
 @quick
-@given(st.sampled_from(PAIRS), st.integers(-10, 3), st.sampled_from([torch.bfloat16, torch.float16]))
+@given(
+    st.sampled_from([pair for pair in PAIRS if pair["format"] != "aqlm"]),
+    st.integers(-10, 3),
+    st.sampled_from([torch.bfloat16, torch.float16]),
+)
 def test_every_scheme_survives_every_format_that_holds_it(options, exponent, dtype):
     _, (recipe,) = resolve(options)
     format, weight = recipe.format, random_matrix(exponent, 0, (160, 256))
@@ -115,6 +119,18 @@ def test_every_scheme_survives_every_format_that_holds_it(options, exponent, dty
     config = format.config(Contents({"linear": scheme}, [], dtype))
     decoded = format.decode(parts, format.recognize(config, "linear", parts), config)
     assert torch.equal(decoded.dequantize(), solved.dequantize())
+
+
+@quick
+@given(st.integers(1, 3), st.integers(2, 16), st.data())
+def test_every_aqlm_code_survives_its_signed_type(books, bits, data):
+    _, (recipe,) = resolve({"scheme": f"aqlm-{books}x{bits}"})
+    scheme, code = recipe.main.scheme, data.draw(st.integers(0, 2**bits - 1))
+    weight = scheme.grid.blank(2, 16)
+    weight.codes[0], weight.codes[1] = code, 2**bits - 1
+    parts = recipe.format.encode(weight, scheme, torch.float16)
+    assert parts["codes"].dtype == (torch.int8 if bits <= 8 else torch.int16)
+    assert torch.equal(recipe.format.decode(parts, scheme, {}).codes, weight.codes)
 
 
 @quick

@@ -9,7 +9,6 @@ import transformers
 from readers import PAIRS, label, parts_of, read_back
 from safetensors.torch import save_file
 from tiny import (
-    load_quantized,
     logits,
     make_tokenizer,
     quantization_config,
@@ -23,6 +22,7 @@ from tiny import (
 from bitpress import BitpressError, OptionError
 from bitpress.formats import FORMATS
 from bitpress.model.skeleton import Skeleton
+from bitpress.options import family
 
 CAUSAL = transformers.AutoModelForCausalLM
 ROWS = token_rows().index_fill(1, torch.tensor(0), 1)  # with a BOS, so that no one-token rows are added
@@ -30,15 +30,15 @@ ROWS = token_rows().index_fill(1, torch.tensor(0), 1)  # with a BOS, so that no 
 
 def test_the_pairs_are_all_there_are():
     held = {(name, scheme) for name, format in FORMATS.items() for scheme in format.holds}
-    assert {(options["format"], options["scheme"]) for options in PAIRS} == held
+    assert {(options["format"], family(options["scheme"])) for options in PAIRS} == held
 
 
 @pytest.mark.parametrize("kind", ["llama", "glm"])
 @pytest.mark.parametrize("options", PAIRS, ids=label)
 def test_an_outside_reader_gets_the_numbers_that_were_computed(kind, options, request, run, computed):
     source = request.getfixturevalue(kind)
-    if (kind, options["format"]) == ("llama", "w4afp8"):
-        with pytest.raises(OptionError, match="no routed experts"):
+    if (kind, options["format"]) in (("llama", "w4afp8"), ("glm", "aqlm")):
+        with pytest.raises(OptionError, match=r"cannot hold.* experts"):
             run(source, **options)
         return
     result, weights = run(source, **options), read_tensors(source)
@@ -127,7 +127,8 @@ def test_cache_scales_cover_the_keys_and_values(llama, run, tmp_path, options):
             assert 0.97 < share < (2 if options.get("method") == "smoothquant" else 1.03)
     assert quantization_config(out)["kv_cache_scheme"]["type"] == "float"
     if "format" not in options:
-        load_quantized(out)
+        _, report = CAUSAL.from_pretrained(out, output_loading_info=True)
+        assert not report["missing_keys"] | report["unexpected_keys"]
 
 
 @pytest.mark.parametrize(

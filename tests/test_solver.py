@@ -1,6 +1,6 @@
 import pytest
 import torch
-from properties import GRIDS
+from properties import GRIDS, correlated, statistics
 
 from bitpress.grids import IntGrid
 from bitpress.methods.gptq import aim_at_source, factorize, gptq
@@ -14,18 +14,6 @@ GRID = IntGrid(32, 4)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def correlated(tokens, width=256):
-    mixing = torch.randn(width, width, generator=torch.Generator().manual_seed(1))
-    return torch.randn(tokens, width) * torch.logspace(0, -2, width) @ mixing * torch.linspace(0.2, 2, width)
-
-
-def statistics(rows, length=None, step=10**9):
-    sums = Accumulator(rows.shape[1], CPU, Needs(ranges=True))
-    for part in rows.split(step):
-        sums.add(part, length)
-    return sums.statistics(keep=False)
 
 
 def solve(weight, inputs, grid=GRID):

@@ -188,8 +188,6 @@ def _publish(
 def _result(source: Source, plan: Plan, calibration: Calibration, starved: dict[str, int]) -> Result:
     """Holds no path and no time, as it is stored in the output."""
     scheme, count = plan.recipe.main.scheme, sum(linear.count for linear in plan.schemes)
-    size, copied = sum(spec.nbytes for spec in plan.layout.values()), set(plan.copies.values())
-    packed = sum(spec.nbytes for name, spec in plan.layout.items() if name not in copied and not name.endswith(".bias"))
     left: dict[str, list[str]] = {}
     for item in plan.left:
         left.setdefault(item.reason, []).append(item.name)
@@ -202,8 +200,8 @@ def _result(source: Source, plan: Plan, calibration: Calibration, starved: dict[
         weight_scales=scheme.weight_scales,
         linears=len(plan.schemes),
         quantized_share=count / (count + sum(source.specs[name].numel for name in plan.copies)),
-        bits_per_weight=8 * packed / count,
-        size_bytes=size,
+        bits_per_weight=plan.bits_per_weight,
+        size_bytes=sum(spec.nbytes for spec in plan.layout.values()),
         left=left,
         starved=starved,
         data=calibration.use(),

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .devices import batch_tokens, total_memory
 from .model.linears import Linear, Slot
-from .model.stream import Forward
+from .model.stream import Forward, hidden_states
 from .model.watch import Watch
 from .stats import SAMPLE_ROWS, Accumulator, Needs
 
@@ -73,6 +73,8 @@ class Gathering:
         for linear in sorted(linears, key=lambda linear: -1 if linear.number is None else linear.number):
             self._slots.setdefault(linear.slot, []).append(linear)
         self._rounded: dict[str, Tensor] = {}
+        self.outputs: dict[Forward, Callable[[], Tensor]] | None = None
+        """If set, it is given what the block returns for each batch."""
 
     def from_source(self, forwards: Sequence[Forward]) -> Iterator[list[Group]]:
         """Statistics of the unquantized model: one run gives them all, and the batches' next inputs too."""
@@ -111,10 +113,13 @@ class Gathering:
             yield stage
         if rest or not stages:
             yield from self._in_shares(sources, rest, part=0)
+        self._report(part)
+
+    def move_on(self, twins: Sequence[Forward]) -> None:
+        """Take the quantized model's batches through the adopted weights."""
         watch = self._watch(lambda slot, x: None, self._rounded)
         for twin in twins:
             self._run(twin, watch, last=True)
-            self._report(part / len(twins))
 
     def adopt(self, linear: Linear, weight: Tensor) -> None:
         """Give the quantized model a solved weight."""
@@ -195,6 +200,8 @@ class Gathering:
         with watch:
             output = forward.call.run(self._block, last=last)
         if last:
+            if self.outputs is not None:
+                self.outputs[forward] = forward.call.shelf.keep(hidden_states(output))
             forward.resume(output)
 
     def _as_rows(self, x: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from .errors import OptionError
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
-SCHEMES = ("w2a16", "w3a16", "w4a16", "w8a16", "w8a8", "w4a8", "fp8", "fp8-block", "nvfp4", "mxfp4", "nf4")
-Method = Literal["rtn", "gptq", "awq", "smoothquant", "awq+gptq", "smoothquant+gptq"]
-FormatName = Literal["compressed-tensors", "gptq", "awq", "bitsandbytes", "modelopt", "w4afp8", "mlu"]
+SCHEMES = ("w2a16", "w3a16", "w4a16", "w8a16", "w8a8", "w4a8", "fp8", "fp8-block", "nvfp4", "mxfp4", "nf4", "aqlm-KxB")
+Method = Literal["rtn", "gptq", "awq", "smoothquant", "awq+gptq", "smoothquant+gptq", "aqlm"]
+FormatName = Literal["compressed-tensors", "gptq", "awq", "bitsandbytes", "modelopt", "w4afp8", "mlu", "aqlm"]
 FloatName = Literal["auto", "bfloat16", "float16", "float32"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
@@ -51,7 +51,7 @@ class Options:
         None, "Scheme", "rtn rounds to nearest, and needs no data. Default: the best for the scheme."
     )
     format: FormatName | None = _option(
-        None, "Scheme", "The layout to write. Default: compressed-tensors, and bitsandbytes for nf4."
+        None, "Scheme", "The layout to write. Default: the first that holds the scheme."
     )
     recipe: StrPath | None = _option(
         None,
@@ -89,8 +89,14 @@ class Options:
     )
     per_expert_smoothing: bool = _option(False, "Scheme", "Give each expert its own smoothing factors.")
     mlu_qzeros: bool = _option(False, "Scheme", "Add the all-zero qzeros that some readers of --format mlu want.")
+    beam: int = _option(16, "Scheme", "AQLM: partial sums kept while codes are searched.", metavar="N", least=1)
+    tolerance: float = _option(
+        0.01, "Scheme", "AQLM: stop once a pass takes less than this share off the error.", metavar="T", least=0
+    )
     effort: Literal["fast", "balanced", "best"] = _option(
-        "balanced", "Scheme", "fast calibrates on fewer tokens; best also aims at the source's outputs."
+        "balanced",
+        "Scheme",
+        "fast calibrates on fewer tokens; best also aims at the source's outputs, and fine-tunes below 4 bits.",
     )
     skip: Sequence[str] = _option(
         (), "Scheme", "Leave the linears that match as they are. Repeatable.", metavar="GLOB", flag_type=list[str]
@@ -156,10 +162,14 @@ class Options:
         for name in ("skip", "only"):
             object.__setattr__(self, name, _texts(name, getattr(self, name) or ()))
         for scheme in self.schemes or [""]:
-            if scheme not in SCHEMES:
-                raise OptionError(f"--scheme is {scheme!r}; choose one of {', '.join(SCHEMES)}.")
+            if family(scheme) not in SCHEMES:
+                raise OptionError(
+                    f"--scheme is {scheme!r}; choose one of {', '.join(SCHEMES)} (1 to 8 codebooks of 2 to 16 bits)."
+                )
         if self.alpha is not None and self.alpha > 1:
             raise OptionError(f"--alpha is {self.alpha}; it must be from 0 to 1.")
+        if self.beam not in (1, 2, 4, 8, 16, 32, 64):
+            raise OptionError(f"--beam is {self.beam}; use a power of two up to 64.")
         if self.mlu_qzeros and self.format != "mlu" and self.recipe is None:
             raise OptionError("--mlu-qzeros is for --format mlu.")
         if self.group_size is not None and self.group_size != -1 and self.group_size < 8:
@@ -180,6 +190,10 @@ class Options:
         chosen = {option.name: getattr(self, option.name) for option in fields(self) if option.metadata["recipe"]}
         tokenizer = None if self.tokenizer is None else public_name(self.tokenizer)
         return chosen | {"skip": list(self.skip), "only": list(self.only), "tokenizer": tokenizer}
+
+
+def family(scheme: str) -> str:
+    return "aqlm-KxB" if re.fullmatch(r"aqlm-[1-8]x([2-9]|1[0-6])", scheme) else scheme
 
 
 def flag(name: str) -> str:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .devices import fast_float
 from .errors import BitpressError, listing
@@ -16,11 +16,13 @@ from .model.cache import Attention, recording_caches
 from .model.folds import Fold, Probe
 from .model.skeleton import Skeleton
 from .model.stream import Forward, paused
+from .plan import Plan
 from .progress import Progress
 from .smoothing import Smoothing
 from .solve import Solver
 from .stats import Needs
 from .target import Target
+from .tuning import Tuning
 
 PROBE_TOKENS = 16
 
@@ -67,33 +69,68 @@ class Pipeline:
         probe = Probe(block, probes[0].call) if probes and probes[0].call else None
         folds = self._find_folds(probe) if probe else []
         solvers = {
-            target: Solver(target.plan, Smoothing(skeleton, target.plan, index, probe, folds), self.device)
+            target: Solver(
+                target.plan,
+                Smoothing(skeleton, target.plan, index, probe, folds),
+                self.device,
+                report=lambda weights: self._advance(weights / 2),
+            )
             for target in self.targets
         }
-        gathering = self._gathering(index)
         attentions = {item for target in self.targets for item in target.plan.attentions if item.block == index}
-
+        tuned: dict[str, Tensor] = {}
         with recording_caches(skeleton.model, attentions) as caches:
-            if twins and self.targets[0].plan.smooths:  # factors are needed before the first linear is solved
-                for groups in gathering.preview(sources):
-                    solvers[self.targets[0]].smoothing.choose(self._checked(groups))
-            for groups in gathering.from_both(sources, twins) if twins else gathering.from_source(sources):
-                self._checked(groups)
-                for target, solver in solvers.items():
-                    if not twins:
+            if twins:
+                ((target, solver),) = solvers.items()
+                tuned = self._solve_beside_source(index, target, solver, sources, twins)
+            else:
+                for groups in map(self._checked, self._gathering(index).from_source(sources)):
+                    for target, solver in solvers.items():
                         solver.smoothing.choose(groups)
-                    self._observe(target, solver.smoothing, groups)
-                    for linear, weight in solver.solve(groups, last=target is self.targets[-1]):
-                        if twins:
-                            gathering.adopt(linear, solver.smoothing.undo(linear, weight.dequantize()))
-                        target.put(linear, weight)
-                        self._advance(linear.count / 2)
+                        self._observe(target, solver.smoothing, groups)
+                        for linear, weight in solver.solve(groups, last=target is self.targets[-1]):
+                            target.put(linear, weight)
 
         for target, solver in solvers.items():
-            self._finish_block(index, target, solver, {item: caches[item].peaks for item in attentions})
-        for forward in probes:
-            assert forward.call is not None
-            forward.resume(forward.call.run(block, last=True))
+            self._finish_block(index, target, solver, tuned, {item: caches[item].peaks for item in attentions})
+        _move_on(probes, block)
+
+    def _solve_beside_source(
+        self, index: int, target: Target, solver: Solver, sources: list[Forward], twins: list[Forward]
+    ) -> dict[str, Tensor]:
+        """The best effort, for which the quantized model runs too. Returns the source tensors that were tuned."""
+        skeleton, plan, smoothing, gathering = self.skeleton, target.plan, solver.smoothing, self._gathering(index)
+        if plan.smooths:  # all factors are needed before the first linear is solved
+            for groups in map(self._checked, gathering.preview(sources)):
+                smoothing.choose(groups)
+        gathering.outputs, solved = {} if plan.tunes else None, {}
+        for groups in map(self._checked, gathering.from_both(sources, twins)):
+            self._observe(target, smoothing, groups)
+            for linear, solved[linear] in solver.solve(groups, last=True):
+                gathering.adopt(linear, smoothing.undo(linear, solved[linear].dequantize()))
+
+        tuned = {}
+        if gathering.outputs is None:
+            gathering.move_on(twins)
+        else:
+            norms = {} if plan.smooths else self._norms(index, plan)  # a smoothed norm has to match its factor
+            tuning = Tuning(skeleton.model, skeleton.blocks[index], solved, smoothing.undo, list(norms))
+            pairs = zip(twins, sources, strict=True)
+            examples = [(twin.call, gathering.outputs[one]) for twin, one in pairs if twin.call and twin.length > 1]
+            tuning.run(examples, report=lambda share: self._advance(0))
+            with tuning.applied():
+                _move_on(twins, skeleton.blocks[index])
+            solved, tuned = tuning.weights(), {norms[name]: values for name, values in tuning.norms().items()}
+        for linear, weight in solved.items():
+            target.put(linear, weight)
+        return tuned
+
+    def _norms(self, index: int, plan: Plan) -> dict[str, str]:
+        """The block's weight vectors that can be rewritten, with their names in the source."""
+        origins = {name: self.skeleton.origins[name][0] for name in self.skeleton.parameters(index)}
+        plain = {name: origin.name for name, origin in origins.items() if origin.part is None}
+        vectors = (name for name, stored in plain.items() if len(self.skeleton.source.specs[stored].shape) == 1)
+        return {name: plain[name] for name in vectors if name.endswith(".weight") and plain[name] in plan.held_back}
 
     def _gathering(self, index: int) -> Gathering:
         skeleton, plans = self.skeleton, [target.plan for target in self.targets]
@@ -139,9 +176,11 @@ class Pipeline:
                     if target.plan.smooths:
                         target.dump.add_smoothed({f"{linear.name}.weight": smoothing.weight(linear).to(weight.dtype)})
 
-    def _finish_block(self, index: int, target: Target, solver: Solver, caches: dict[Attention, Tensor]) -> None:
+    def _finish_block(
+        self, index: int, target: Target, solver: Solver, tuned: dict[str, Tensor], caches: dict[Attention, Tensor]
+    ) -> None:
         plan, smoothing = target.plan, solver.smoothing
-        changed = smoothing.carried_over()
+        changed = smoothing.carried_over() | tuned
         unchanged = [name for name in self.skeleton.sources(index) if name in plan.held_back and name not in changed]
         target.copy(self.skeleton.source.read(unchanged) | changed)
         for attention, (keys, values) in caches.items():
@@ -163,6 +202,12 @@ class Pipeline:
     def _advance(self, work: float) -> None:
         self.progress.advance(work)
         self.heap.tidy()
+
+
+def _move_on(forwards: list[Forward], block: nn.Module) -> None:
+    for forward in forwards:
+        assert forward.call is not None
+        forward.resume(forward.call.run(block, last=True))
 
 
 def _waiting_at(block: int, forwards: list[Forward]) -> list[Forward]:

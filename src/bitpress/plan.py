@@ -46,7 +46,7 @@ class Plan:
     copies: dict[str, str]
     """Source tensors that are carried over, and their names in the output."""
     held_back: set[str]
-    """Those of them that smoothing may change."""
+    """Those of them that smoothing or tuning may change."""
     layout: dict[str, Spec]
     """Every tensor of the output."""
 
@@ -67,6 +67,12 @@ class Plan:
         """How many blocks have to run."""
         return max(item.block for items in (self.schemes, self.attentions) for item in items) + 1
 
+    @property
+    def bits_per_weight(self) -> float:
+        copied = set(self.copies.values())
+        own = (spec.nbytes for name, spec in self.layout.items() if name not in copied and not name.endswith(".bias"))
+        return 8 * sum(own) / _count(self.schemes)
+
     @cached_property
     def siblings(self) -> dict[str, list[Linear]]:
         """The linears in each matrix of the engine."""
@@ -86,12 +92,16 @@ class Plan:
     @cached_property
     def runs_twice(self) -> bool:
         """Whether a quantized copy of the activations runs beside the source's."""
-        return self.options.effort == "best" and any(scheme.uses_gptq for scheme in self.schemes.values())
+        return self.options.effort == "best" and any(scheme.makes_up_for_errors for scheme in self.schemes.values())
+
+    @cached_property
+    def tunes(self) -> bool:
+        return self.runs_twice and any(scheme.tunable for scheme in self.schemes.values())
 
     @cached_property
     def needs(self) -> Needs:
         schemes = set(self.schemes.values())
-        gram = any(scheme.uses_gptq or scheme.smoothing == "awq" for scheme in schemes)
+        gram = any(scheme.makes_up_for_errors or scheme.smoothing == "awq" for scheme in schemes)
         inputs = any(scheme.static or self.format.has_input_factor(scheme) for scheme in schemes)
         return Needs(gram, ranges=inputs or self.smooths or self.options.dump is not None or not gram)
 
@@ -130,10 +140,12 @@ def make_plan(
         blocks[linear.block].append(linear)
     attentions = find_attention(skeleton) if options.kv_cache else []
     copies = _copies(skeleton, linears)
-    smoothed = [index for index, block in enumerate(blocks) if _folds(format, map(schemes.__getitem__, block))]
-    held_back = {name for index in smoothed for name in _own_sources(skeleton, index) if name in copies}
+    changed = {one.block for one, scheme in schemes.items() if _folds(format, [scheme]) or scheme.tunable}
+    held_back = {name for index in changed for name in _own_sources(skeleton, index) if name in copies}
     layout = _layout(skeleton, schemes, attentions, copies, format, dtype)
-    return Plan(recipe, schemes, blocks, left, attentions, contents, copies, held_back, layout)
+    plan = Plan(recipe, schemes, blocks, left, attentions, contents, copies, held_back, layout)
+    progress.note(f"The quantized weights will take {plan.bits_per_weight:.2f} bits each, all told.")
+    return plan
 
 
 def _unwanted(linears: list[Linear], left: list[Left], options: Options, progress: Progress) -> set[Linear]:

@@ -11,7 +11,7 @@ import torch
 
 from .errors import OptionError, listing
 from .formats import FORMATS, Format
-from .options import Options, StrPath
+from .options import SCHEMES, Options, StrPath, family
 from .schemes import Scheme, make_scheme
 
 FILE = "recipe.toml"
@@ -19,8 +19,9 @@ MOST_BYTES = 2**20
 
 # The options that may differ from layer to layer, and for which schemes they carry over from the rest of the run.
 _GROUPED = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8")
-_CARRY_OVER: dict[str, Sequence[str] | None] = {
-    "method": None,
+_SCALAR = SCHEMES[:-1]
+_CARRY_OVER: dict[str, Sequence[str]] = {
+    "method": _SCALAR,
     "group_size": _GROUPED,
     "weight_scales": (*_GROUPED, "w8a8", "fp8"),
     "activations": ("w8a8", "w4a8", "fp8"),
@@ -105,9 +106,9 @@ def _known(values: dict[str, Any], keys: Sequence[str], where: str) -> dict[str,
 
 
 def _format(options: Options, scheme: str) -> Format:
-    holding = [name for name, format in FORMATS.items() if scheme in format.holds]
+    holding = [name for name, format in FORMATS.items() if family(scheme) in format.holds]
     chosen = FORMATS[options.format or holding[0]]
-    if scheme not in chosen.holds:
+    if family(scheme) not in chosen.holds:
         raise OptionError(
             f"--format {chosen.name} holds {', '.join(chosen.holds)}, not {scheme}. "
             f"Change --scheme, or use --format {' or '.join(holding)}."
@@ -118,7 +119,7 @@ def _format(options: Options, scheme: str) -> Format:
 def _for_scheme(options: Options, scheme: str, **own: Any) -> Options:
     """Without the options that are meant for other schemes."""
     defaults = Options()
-    foreign = [name for name, schemes in _CARRY_OVER.items() if schemes is not None and scheme not in schemes]
+    foreign = [name for name, schemes in _CARRY_OVER.items() if scheme not in schemes]
     if own.keys() & _GRAIN:
         foreign += _GRAIN
     changes: dict[str, Any] = {name: getattr(defaults, name) for name in foreign} | own
@@ -149,7 +150,7 @@ def _rule(options: Options, format: Format, globs: tuple[str, ...]) -> Rule:
 def scale_dtype(format: Format, asked: str, model: torch.dtype) -> torch.dtype:
     if asked == "auto":
         return format.scale_dtypes[0] or model
-    if getattr(torch, asked) not in format.scale_dtypes:
-        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in format.scale_dtypes)
+    if getattr(torch, asked) not in (able := [dtype or model for dtype in format.scale_dtypes]):
+        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in able)
         raise OptionError(f"--format {format.name} stores its scales in {names}. Leave out --scale-dtype.")
     return getattr(torch, asked)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from .errors import OptionError
-from .grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nf4Grid, Nvfp4Grid
+from .grids import WHOLE, CodebookGrid, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nf4Grid, Nvfp4Grid
 
 # Where plain GPTQ is not the best (docs/schemes.md). NF4 is mostly a base for training, and so needs no data.
 _METHODS = {
@@ -56,12 +56,22 @@ class Scheme:
         return self.method.endswith("gptq")
 
     @property
+    def makes_up_for_errors(self) -> bool:
+        """Whether its rounding needs the Gram matrix factorized."""
+        return self.uses_gptq or self.method == "aqlm"
+
+    @property
+    def tunable(self) -> bool:
+        """Whether fine-tuning pays."""
+        return self.method == "aqlm" or (self.uses_gptq and self.grid.levels.bits < 4)
+
+    @property
     def needs_data(self) -> bool:
         return self.method != "rtn" or self.static
 
     @property
     def has_fixed_groups(self) -> bool:
-        return self.name in _FIXED_GRIDS
+        return self.name in _FIXED_GRIDS or self.method == "aqlm"
 
     @property
     def asymmetric(self) -> bool:
@@ -103,6 +113,14 @@ def make_scheme(
     if (asymmetric or signed_scales) and not scheme.endswith("a16"):
         flag = "--asymmetric" if asymmetric else "--signed-scales"
         raise OptionError(f"Engines take {flag} only for integer weights with 16-bit activations, not for {scheme}.")
+
+    if scheme.startswith("aqlm-"):
+        if group_size not in (None, 8, 16) or weight_scales not in (None, "group") or method not in (None, "aqlm"):
+            raise OptionError(f"{scheme} takes --group-size 8 or 16, and no other --method or --weight-scales.")
+        books, bits = map(int, scheme.removeprefix("aqlm-").split("x"))
+        return Scheme(scheme, CodebookGrid(group_size or 8, books, bits), method="aqlm")
+    if method == "aqlm":
+        raise OptionError(f"--method aqlm is for --scheme aqlm-1x16, aqlm-2x8 and the like, not for {scheme}.")
 
     if grid := _FIXED_GRIDS.get(scheme):
         if group_size not in (None, grid.group_size) or weight_scales not in (None, "group"):

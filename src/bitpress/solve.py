@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .devices import solver_bytes
 from .gather import Group
-from .grids import Quantized, storable
-from .methods.gptq import aim_at_source, factorize, gptq
+from .grids import CodebookGrid, Grid, Quantized, storable
+from .methods.aqlm import Search, aqlm
+from .methods.gptq import Metric, aim_at_source, factorize, gptq
 from .methods.rtn import frame_of, rtn
 from .methods.smooth import importance
 from .model.linears import Linear
@@ -43,8 +44,9 @@ def framing(plan: Plan, weight_of: Callable[[Linear], Tensor]) -> Callable[[Line
 
 
 class Solver:
-    def __init__(self, plan: Plan, smoothing: Smoothing, device: torch.device) -> None:
-        self._plan, self._device, self.smoothing = plan, device, smoothing
+    def __init__(self, plan: Plan, smoothing: Smoothing, device: torch.device, report: Callable[[float], None]) -> None:
+        """`report` is told how many more weights are done."""
+        self._plan, self._device, self.smoothing, self._report = plan, device, smoothing, report
         self._frame = framing(plan, smoothing.weight)
         self._peaks: dict[str, Tensor] = {}
         """The largest input of each fused matrix. Engines keep one for all experts, which covers those never chosen."""
@@ -70,18 +72,45 @@ class Solver:
             return part.inputs.statistics(keep=keep).divided(self.smoothing.factor(part.linears[0]), in_place=not keep)
 
         for scheme, batch in self._alike(parts):
+            if isinstance(scheme.grid, CodebookGrid):
+                for part in batch:
+                    yield from self._fit_codebooks(part, scheme.grid, statistics(part))
+                continue
             solved = self._round(batch, scheme, statistics)
             for place, part in enumerate(batch):
                 start = 0
                 for linear in part.linears:
+                    self._report(linear.count)
                     yield linear, self._with_inputs(linear, solved[place, start : start + linear.shape[0]])
                     start += linear.shape[0]
+
+    def _fit_codebooks(self, part: Group, grid: CodebookGrid, inputs: Statistics) -> Solved:
+        """The linears share the factorization, but each has codebooks of its own."""
+        options, metric = self._plan.options, self._factorize([part], inputs, grid)
+        search = Search(options.beam, None if options.effort == "fast" else options.tolerance)
+        for linear in part.linears:
+            weight, reported = self.smoothing.weight(linear), 0.0
+
+            def report(share: float, count: int = linear.count) -> None:
+                nonlocal reported
+                self._report((share - reported) * count)
+                reported = share
+
+            weight = weight if inputs.drift is None else aim_at_source(weight[None], inputs.drift, metric)[0]
+            yield linear, aqlm(weight, metric, grid, search, report)
+            report(1)
+
+    def _factorize(self, batch: list[Group], inputs: Statistics, grid: Grid) -> Metric:
+        metric = factorize(inputs, grid)
+        failed = (part for part, bad in zip(batch, metric.failed.tolist(), strict=True) if bad)
+        self.unfactorized += [linear.name for part in failed for linear in part.linears]
+        return metric
 
     def _round(self, batch: list[Group], scheme: Scheme, statistics: Callable[[Group], Statistics]) -> Quantized:
         """Each group's linears are stacked into one matrix, and the groups into one batch."""
         if scheme.uses_gptq:  # first, while its memory is all that is held
             inputs = Statistics.join([statistics(part) for part in batch])
-            metric, drift = factorize(inputs, scheme.grid), inputs.drift
+            metric, drift = self._factorize(batch, inputs, scheme.grid), inputs.drift
             del inputs
         weights = {linear: self.smoothing.weight(linear) for part in batch for linear in part.linears}
         frames = [frame for item in weights.items() if (frame := self._frame(*item)) is not None]
@@ -90,8 +119,6 @@ class Solver:
         del weights
 
         if scheme.uses_gptq:
-            failed = (part for part, bad in zip(batch, metric.failed.tolist(), strict=True) if bad)
-            self.unfactorized += [linear.name for part in failed for linear in part.linears]
             return gptq(weight if drift is None else aim_at_source(weight, drift, metric), metric, scheme.grid, frame)
         if scheme.method == "awq":
             power = torch.cat([statistics(part).gram.diagonal(dim1=1, dim2=2) for part in batch])

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from ..errors import OptionError, listing
+from ..options import family
 from ..progress import Progress
+from .aqlm import Aqlm
 from .awq import Awq
 from .base import TRANSFORMERS, Contents, Format
 from .bitsandbytes import BitsAndBytes
@@ -17,7 +19,7 @@ __all__ = ["FORMATS", "Contents", "Format", "check_contents", "report_engines"]
 
 # A scheme's default format is the first that holds it.
 FORMATS: dict[str, type[Format]] = {
-    format.name: format for format in (CompressedTensors, Gptq, Awq, BitsAndBytes, ModelOpt, W4afp8, Mlu)
+    format.name: format for format in (CompressedTensors, Gptq, Awq, BitsAndBytes, ModelOpt, W4afp8, Mlu, Aqlm)
 }
 
 
@@ -30,6 +32,8 @@ def check_contents(format: Format, contents: Contents, shapes: Mapping[str, tupl
 
 
 def report_engines(format: Format, contents: Contents, progress: Progress) -> None:
+    if caveat := format.caveat(contents):
+        progress.warn(caveat)
     engines = format.engines(contents)
     if able := [engine for engine, reason in engines.items() if reason is None]:
         progress.note(f"The output is for {', '.join(able)}.")
@@ -41,7 +45,7 @@ def report_engines(format: Format, contents: Contents, progress: Progress) -> No
 
 def _objection(format: Format, contents: Contents, shapes: Mapping[str, tuple[int, int]]) -> str | None:
     for scheme in contents.distinct:
-        if scheme.name not in (*format.holds, format.for_dense()):
+        if family(scheme.name) not in (*format.holds, format.for_dense()):
             return scheme.name
     if len(contents.distinct) > 1 and not format.mixes_schemes:
         return "several schemes in one model"

@@ -106,6 +106,10 @@ class Format:
         """What it cannot hold about the checkpoint as a whole."""
         return None
 
+    def caveat(self, contents: Contents) -> str | None:
+        """What a user should know first about a checkpoint that it can hold."""
+        return None
+
     def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
         """`dtype` is the model's."""
         raise NotImplementedError
@@ -141,16 +145,10 @@ class Format:
 
     def layout(self, shape: tuple[int, int], scheme: Scheme, dtype: torch.dtype) -> dict[str, Spec]:
         """The tensors of such a linear. They are found by encoding a blank one, so the two cannot disagree."""
-        outputs, inputs = shape
-        scales = torch.ones(outputs, inputs // scheme.grid.group_width(inputs))
-        blank = Quantized(
-            torch.zeros(shape, dtype=torch.uint8),
-            scales,
-            scales.byte(),
-            scheme.grid,
-            scheme.grid.frame(scales, scales.max()) if scheme.grid.framed else None,
+        blank = replace(
+            scheme.grid.blank(*shape),
             input_scale=torch.ones(()) if scheme.static else None,
-            input_factor=torch.ones(inputs) if self.has_input_factor(scheme) else None,
+            input_factor=torch.ones(shape[1]) if self.has_input_factor(scheme) else None,
         )
         return {part: Spec(tuple(x.shape), x.dtype) for part, x in self.encode(blank, scheme, dtype).items()}
 

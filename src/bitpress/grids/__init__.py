@@ -1,12 +1,14 @@
 """The values that a quantized weight can take, and weights that lie on them."""
 
 from .base import WHOLE, Grid, Quantized, storable
+from .codebooks import CodebookGrid
 from .floating import Fp8Grid, Mxfp4Grid, Nvfp4Grid
 from .integer import Fp8ScaledIntGrid, IntGrid
 from .normal import Nf4Grid
 
 __all__ = [
     "WHOLE",
+    "CodebookGrid",
     "Fp8Grid",
     "Fp8ScaledIntGrid",
     "Grid",

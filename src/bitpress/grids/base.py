@@ -73,6 +73,18 @@ class Grid:
         """The nearest scales that can be stored."""
         return storable(scales) if frame is None else frame[..., 0]
 
+    def dequantize(self, weight: "Quantized") -> Tensor:
+        groups = self.levels.decode(weight.codes).unflatten(-1, (weight.scales.shape[-1], -1))
+        return ((groups - weight.zeros[..., None]) * weight.scales[..., None]).flatten(-2)
+
+    def blank(self, outputs: int, inputs: int) -> "Quantized":
+        """A weight with the right shapes and no meaning."""
+        codes, scales = (
+            torch.zeros(outputs, inputs, dtype=torch.uint8),
+            torch.ones(outputs, inputs // self.group_width(inputs)),
+        )
+        return Quantized(codes, scales, scales.byte(), self, self.frame(scales, scales.max()) if self.framed else None)
+
     def _tries(self, step: Tensor, search: bool) -> Tensor:
         return step * _fractions(self.span, step.device) if search else step
 
@@ -89,6 +101,7 @@ class Quantized:
     """`[..., out, group]`, uint8."""
     grid: Grid
     frame: Tensor | None = None
+    codebooks: Tensor | None = None
     input_peak: Tensor | None = None
     """The largest activation, after smoothing, if it was measured."""
     input_scale: Tensor | None = None
@@ -101,8 +114,7 @@ class Quantized:
         return Quantized(self.codes[index], self.scales[index], self.zeros[index], self.grid, frame)
 
     def dequantize(self) -> Tensor:
-        groups = self.grid.levels.decode(self.codes).unflatten(-1, (self.scales.shape[-1], -1))
-        return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(-2)
+        return self.grid.dequantize(self)
 
 
 def storable(scales: Tensor) -> Tensor:

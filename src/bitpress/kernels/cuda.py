@@ -13,9 +13,11 @@ from . import reference
 SEARCH_TILE = (32, 64)  # inputs, outputs
 SWEEP_OUTPUTS = 16  # narrow tiles: a sweep is a chain of dependent steps, so it needs many programs
 PACK_COLUMNS = 512
+VECTOR_TILE = (64, 128)  # points, codes
+VECTOR_RUN = 4096  # codes for one program: a large book is shared out, to fill the device
 
 add_ranges, cholesky = reference.add_ranges, reference.cholesky
-extremes, encode = reference.extremes, reference.encode
+extremes, encode, sum_by_code = reference.extremes, reference.encode, reference.sum_by_code
 
 
 def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
@@ -59,6 +61,18 @@ def sweep(
             SWEEP_OUTPUTS,
         )
     return codes, error
+
+
+def nearest_vectors(points: Tensor, book: Tensor, parts: int) -> Tensor:
+    run = min(len(book) // parts, VECTOR_RUN)
+    scores = points.new_empty(len(points), len(book) // run)
+    found = torch.empty_like(scores, dtype=torch.int64)
+    with torch.cuda.device_of(points):
+        nearest_vectors_kernel[triton.cdiv(len(points), VECTOR_TILE[0]), scores.shape[1]](
+            found, scores, points.contiguous(), book.contiguous(), len(points), run, book.shape[1], *VECTOR_TILE
+        )
+    best = scores.unflatten(1, (parts, -1)).argmin(2, keepdim=True)
+    return found.unflatten(1, (parts, -1)).gather(2, best)[..., 0]
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
@@ -176,6 +190,37 @@ def sweep_kernel(
         tl.store(codes + row, code.to(tl.uint8), live)
         tl.store(error + row, miss, live)
         aims += tl.load(feed_transposed + (b * INPUTS + j) * INPUTS + k, k < j, 0.0)[:, None] * miss[None, :]
+
+
+@triton.jit
+def nearest_vectors_kernel(
+    found: tl.tensor,
+    scores: tl.tensor,
+    points: tl.tensor,
+    book: tl.tensor,
+    count: tl.tensor,
+    RUN: tl.constexpr,
+    SIZE: tl.constexpr,
+    POINTS: tl.constexpr,
+    CODES: tl.constexpr,
+) -> None:
+    """Products on the tensor cores. Each lane keeps its own best, so the loop has no reduction in it."""
+    n = tl.program_id(0).to(tl.int64) * POINTS + tl.arange(0, POINTS)
+    d, lanes, first = tl.arange(0, 16), tl.arange(0, CODES), tl.program_id(1) * RUN
+    tile = tl.load(points + n[:, None] * SIZE + d[None, :], (n < count)[:, None] & (d < SIZE)[None, :], 0.0)
+    least, best = tl.full([POINTS, CODES], float("inf"), tl.float32), tl.zeros([POINTS, CODES], tl.int32)
+    for start in range(0, RUN, CODES):
+        inside = start + lanes < RUN
+        vectors = tl.load(
+            book + (first + start + lanes)[None, :] * SIZE + d[:, None], inside[None, :] & (d < SIZE)[:, None], 0.0
+        )
+        score = tl.where(inside, tl.sum(vectors * vectors, 0) * 0.5, float("inf"))[None, :] - tl.dot(tile, vectors)
+        least, best = tl.minimum(score, least), tl.where(score < least, start, best)
+    lowest = tl.min(least, 1)
+    chosen = tl.min(tl.where(least == lowest[:, None], best + lanes[None, :], RUN - 1), 1)
+    place = n * tl.num_programs(1) + tl.program_id(1)
+    tl.store(scores + place, lowest, n < count)
+    tl.store(found + place, (first + chosen).to(tl.int64), n < count)
 
 
 @triton.jit

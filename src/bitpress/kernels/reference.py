@@ -99,6 +99,19 @@ def nearest(values: Tensor, scale: Tensor, zero: Tensor, levels: Levels) -> tupl
     return codes, listed[codes] * scale
 
 
+def nearest_vectors(points: Tensor, book: Tensor, parts: int) -> Tensor:
+    """For each of `points [point, size]`, the nearest row in each of the equal `parts` of `book`: `[point, part]`."""
+    lengths, starts = book.square().sum(1), torch.arange(0, len(book), len(book) // parts, device=book.device)
+    chunks = (lengths.addmm(chunk, book.T, alpha=-2) for chunk in points.split(2**24 // len(book)))
+    return torch.cat([distances.unflatten(1, (parts, -1)).argmin(2) for distances in chunks]) + starts
+
+
+def sum_by_code(values: Tensor, codes: Tensor, count: int) -> Tensor:
+    """For each book of `codes [book, point]`, the sum of the `values [point, size]` under each of its `count` codes."""
+    # Unlike index_add_, this adds in a fixed order on a GPU too.
+    return torch.stack([values.new_zeros(count, values.shape[1]).index_put_((one,), values, True) for one in codes])
+
+
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Write each column of `codes` (uint8) as a little-endian stream of `bits`-wide fields, cut into int32 words."""
     count, columns = codes.shape

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..devices import fast_float
-from ..grids import Grid, Quantized
+from ..grids import CodebookGrid, Grid, Quantized
 from ..grids.levels import Levels
 from ..kernels import kernels_for
 from ..kernels.reference import nearest
@@ -35,13 +35,16 @@ class Metric:
     """`U`, `[batch, in, in]`, in that order."""
     failed: Tensor
     """`[batch]`: where `H` had no factor, so that only its diagonal is used."""
+    gram: Tensor | None = None
+    """`H` itself, damped and in that order. It is kept for codebooks only."""
 
 
 def factorize(inputs: Statistics, grid: Grid) -> Metric:
     """Works in the memory of `inputs.gram`, which for a wide layer is the largest thing that a run holds."""
     power = inputs.gram.diagonal(dim1=1, dim2=2)
     damped = power + _damping(inputs)
-    order = _order(damped, grid.group_width(power.shape[1]))
+    vectors = isinstance(grid, CodebookGrid)
+    order = _order(damped, grid.group_width(power.shape[1]), within=not vectors)
     damped = damped.gather(1, order)
 
     upper = inputs.gram
@@ -50,11 +53,14 @@ def factorize(inputs: Statistics, grid: Grid) -> Metric:
     for strip in upper.split(512, 1):
         strip.copy_(strip.gather(2, order[:, None].expand_as(strip)))
     upper.diagonal(dim1=1, dim2=2).copy_(damped)
+    gram = upper.clone() if vectors else None
     failed = kernels_for(upper.device).cholesky(upper)
     failed |= ~upper.diagonal(dim1=1, dim2=2).isfinite().all(1)
     if failed.any():
         upper[failed] = damped[failed].sqrt().diag_embed()
-    return Metric(order, upper, failed)
+        if gram is not None:
+            gram[failed] = damped[failed].diag_embed()
+    return Metric(order, upper, failed, gram)
 
 
 def aim_at_source(weight: Tensor, drift: Tensor, metric: Metric) -> Tensor:
@@ -81,7 +87,7 @@ def gptq(weight: Tensor, metric: Metric, grid: Grid, frame: Tensor | None = None
         return feed(to, source).to(fast) @ error[:, source]  # a small term, so 16 bits are enough
 
     chosen, matrices = [], torch.arange(len(weight), device=weight.device)
-    for group in _backwards(0, width, size):
+    for group in backwards(0, width, size):
         exact = weight[:, group].float()
         target = exact + correction(group, slice(group.stop, width))
 
@@ -95,7 +101,7 @@ def gptq(weight: Tensor, metric: Metric, grid: Grid, frame: Tensor | None = None
             lean = _mean_error(target, scale[:, None], zero[:, None], grid.levels)
             exact, target = exact + lean, target + lean
 
-        for block in _backwards(group.start, group.stop, BLOCK):
+        for block in backwards(group.start, group.stop, BLOCK):
             local = slice(block.start - group.start, block.stop - group.start)
             if block.stop < group.stop:
                 target[:, local] += correction(block, slice(block.stop, group.stop))
@@ -132,12 +138,12 @@ def _mean_error(values: Tensor, scale: Tensor, zero: Tensor, levels: Levels) -> 
     return (values - nearest(values, scale, zero, levels)[1]).mean(2, keepdim=True)
 
 
-def _order(importance: Tensor, size: int) -> Tensor:
-    """Whole groups by rising importance, and within each group likewise. Nothing about it shows on disk."""
+def _order(importance: Tensor, size: int, within: bool) -> Tensor:
+    """Whole groups by rising importance, and perhaps `within` each likewise. Nothing about it shows on disk."""
     groups = importance.unflatten(1, (-1, size))
     starts = torch.arange(0, importance.shape[1], size, device=importance.device)
-    within = groups.argsort(dim=2, stable=True) + starts[:, None]
-    return _rows(within, groups.mean(2).argsort(dim=1, stable=True)).flatten(1)
+    members = (groups * within).argsort(dim=2, stable=True) + starts[:, None]
+    return _rows(members, groups.mean(2).argsort(dim=1, stable=True)).flatten(1)
 
 
 def _rows(matrices: Tensor, index: Tensor) -> Tensor:
@@ -148,5 +154,5 @@ def _rows(matrices: Tensor, index: Tensor) -> Tensor:
     return rows.index_select(0, (index + offsets).flatten()).view(matrices.shape)
 
 
-def _backwards(start: int, stop: int, step: int) -> list[slice]:
+def backwards(start: int, stop: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, stop)) for first in reversed(range(start, stop, step))]

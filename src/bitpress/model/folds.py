@@ -212,6 +212,7 @@ class Probe:
 
         with _Intercept(intercept):
             output = self._call.run(self._block, last=False)
+        self._call.shelf.take_out()  # an argument may be the embeddings
         return [tensor.clone() for tensor in _tensors([output, self._call.args[1:], self._call.kwargs])], touched
 
 

@@ -8,7 +8,7 @@ handed to the main thread, which loads the block, runs it and hands the output b
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -19,7 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..devices import use_one_core
 from ..errors import BitpressError, gist
+from .spill import Shelf, Spill
 from .watch import PRODUCTS
+
+NOWHERE = Shelf(None)
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,11 @@ class Call:
     block: int
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    shelf: Shelf = NOWHERE
 
     def run(self, block: nn.Module, *, last: bool) -> Any:
         """Some blocks add to their input in place, so all runs but the `last` get a copy of it."""
+        self.shelf.take_out()
         args = self.args if last or not self.args else (self.args[0].clone(), *self.args[1:])
         try:
             return type(block).forward(block, *args, **self.kwargs)
@@ -39,6 +44,14 @@ class Call:
             raise
         except Exception as error:
             raise _cannot_run(f"layer {self.block}", error) from error
+        finally:
+            if not (last or torch.is_grad_enabled()):
+                self.shelf.put_away()
+
+
+def hidden_states(output: Any) -> Tensor:
+    """Of what a block returns."""
+    return output[0] if isinstance(output, tuple | list) else output
 
 
 class _Abandoned(BaseException):
@@ -48,16 +61,18 @@ class _Abandoned(BaseException):
 class Forward(threading.Thread):
     """One batch on its way through the model. `call` is where it waits; None once it is past the last block."""
 
-    def __init__(self, model: nn.Module, batch: Tensor, depth: int, scout: bool) -> None:
+    def __init__(self, model: nn.Module, batch: Tensor, depth: int, scout: bool, spill: Spill) -> None:
         super().__init__(daemon=True)
         self.call: Call | None = None
         self.tokens, self.length = batch.numel(), batch.shape[1]
         self._model, self._batch, self._depth, self._scout = model, batch, depth, scout
+        self._spill, self._shelf = spill, NOWHERE
         self._calls: SimpleQueue[Call | Callable[[], Tensor] | Exception | None] = SimpleQueue()
         self._outputs: SimpleQueue[Any] = SimpleQueue()
 
     def resume(self, output: Any) -> None:
         if self.call is not None and self.call.block == self._depth - 1 and not self._scout:
+            self._shelf.put_away()
             self.call = None  # one batch going on is enough to see whether the model loops back
         else:
             self._outputs.put(output)
@@ -93,12 +108,22 @@ class Forward(threading.Thread):
             raise BitpressError(
                 f"The model returns to layer {call.block} after layer {done}, so it cannot be streamed."
             )
-        self.call = call if call is not None and call.block < self._depth else None
+        self.call = self._shelved(call) if call is not None and call.block < self._depth else None
+
+    def _shelved(self, call: Call) -> Call:
+        if not call.args:
+            return call
+        if self._shelf is NOWHERE:
+            self._shelf = self._spill.shelf(call.args[0].nbytes)
+        self._shelf.add(call.args[0])
+        self._shelf.put_away()
+        return replace(call, shelf=self._shelf)
 
 
 @contextmanager
 def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -> Iterator[list[Forward]]:
     """Start a forward pass for each batch, and yield them all waiting at their first block."""
+    spill = Spill(batches[0].device)
     stops = [*blocks, *filter(None, [model.get_output_embeddings()])]
     forwards: list[Forward] = []
     threads = torch.get_num_threads()
@@ -106,7 +131,7 @@ def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -
         module.forward = partial(_pause, index)
     try:
         for batch in batches:
-            forwards.append(Forward(model, batch, len(blocks), scout=not forwards))
+            forwards.append(Forward(model, batch, len(blocks), not forwards, spill))
             forwards[-1].start()
             forwards[-1]._wait()
         torch.set_num_threads(threads)
@@ -119,6 +144,7 @@ def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -
             forward.join()
         for module in stops:
             vars(module).pop("forward", None)
+        spill.close()
 
 
 class _ProductsOnMainThread(TorchFunctionMode):

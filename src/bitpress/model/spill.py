@@ -1,0 +1,111 @@
+"""Keeps the activations of waiting batches off the device when they would crowd it: in host memory, then on disk.
+
+A paused forward pass holds its embeddings and its hidden state in frames that are not ours. So the tensors stay where
+they are, and their storage is emptied and filled again.
+"""
+
+import tempfile
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import IO
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..devices import total_memory
+
+DEVICE_SHARE, HOST_SHARE = 1 / 3, 1 / 2
+COPIES = 3  # of its hidden state that a batch may hold: the embeddings, the state, and a target for tuning
+
+Restore = Callable[[Tensor], object]
+"""Fills a tensor of bytes."""
+
+
+class Spill:
+    """Gives out the room, first come first served."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_device = total_memory(device) * DEVICE_SHARE
+        self._on_host = 0.0 if device.type == "cpu" else total_memory(torch.device("cpu")) * HOST_SHARE
+        self._end = 0
+        self._free: dict[int, list[int]] = {}
+
+    def shelf(self, hidden_bytes: int) -> "Shelf":
+        if self._on_device >= COPIES * hidden_bytes:
+            self._on_device -= COPIES * hidden_bytes
+            return Shelf(None)
+        self._on_host -= COPIES * hidden_bytes
+        return Shelf(self._to_host if self._on_host >= 0 else self._to_disk)
+
+    def close(self) -> None:
+        if self._end:
+            self._file.close()
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()  # private and with no name, as activations reveal the prompts
+
+    def _to_host(self, values: Tensor) -> Restore:
+        kept = values.to("cpu", copy=True)
+        return lambda into: into.copy_(kept)
+
+    def _to_disk(self, values: Tensor) -> Restore:
+        size, free = len(values), self._free.setdefault(len(values), [])
+        start = free.pop() if free else self._end
+        self._end = max(self._end, start + size)
+        self._file.seek(start)
+        self._file.write(values.to("cpu", copy=True).numpy().data)  # a storage that NumPy has seen cannot shrink
+
+        def restore(into: Tensor) -> None:
+            buffer = torch.empty(size, dtype=torch.uint8)
+            self._file.seek(start)
+            self._file.readinto(buffer.numpy().data)  # type: ignore[attr-defined]
+            into.copy_(buffer)
+
+        weakref.finalize(restore, free.append, start)
+        return restore
+
+
+class Shelf:
+    """The large tensors of one batch. With no way to `save` them, they stay on the device."""
+
+    def __init__(self, save: Callable[[Tensor], Restore] | None) -> None:
+        self._save = save
+        self._saved: weakref.WeakKeyDictionary[UntypedStorage, tuple[int, Restore]] = weakref.WeakKeyDictionary()
+
+    def add(self, tensor: Tensor) -> None:
+        """Save it as it is now. It is forgotten when the model lets go of it."""
+        storage = tensor.untyped_storage()
+        if self._save is not None and storage.resizable():
+            self._saved[storage] = storage.nbytes(), self._save(_as_bytes(storage))
+
+    def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """A copy of our own, in the same place, and the way to get it back."""
+        if self._save is None:
+            kept = tensor.clone()
+            return lambda: kept
+        restore = self._save(tensor.contiguous().view(-1).view(torch.uint8))
+        like, device = tensor.to("meta"), tensor.device
+
+        def get() -> Tensor:
+            values = torch.empty(like.shape, dtype=like.dtype, device=device)
+            restore(values.view(-1).view(torch.uint8))
+            return values
+
+        return get
+
+    def put_away(self) -> None:
+        for storage in list(self._saved):
+            if storage.resizable():
+                storage.resize_(0)
+
+    def take_out(self) -> None:
+        for storage, (size, restore) in list(self._saved.items()):
+            if not storage.nbytes():
+                storage.resize_(size)
+                restore(_as_bytes(storage))
+
+
+def _as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

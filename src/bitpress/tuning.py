@@ -1,0 +1,121 @@
+"""Block-wise fine-tuning: with the codes fixed, scales, codebooks and norms move toward the source's outputs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .grids import Quantized, storable
+from .model.linears import Linear
+from .model.stream import Call, hidden_states
+from .model.watch import Watch
+
+EPOCHS = 4
+HELD_OUT = 8  # one batch in so many
+RATE = 3e-3  # relative to the size of what is tuned
+
+Example = tuple[Call, Callable[[], Tensor]]
+"""What the quantized model asks of the block, and what the source's block gave for the same tokens."""
+
+
+class Tuning:
+    """`undo` turns a solved weight into what the loaded model needs. `norms` names the vectors that may change too."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        block: nn.Module,
+        solved: Mapping[Linear, Quantized],
+        undo: Callable[[Linear, Tensor], Tensor],
+        norms: Sequence[str],
+    ) -> None:
+        self._model, self._block, self._solved, self._undo = model, block, dict(solved), undo
+        self._start: dict[Any, Tensor] = {name: model.get_parameter(name).detach().float() for name in norms}
+        for linear, weight in solved.items():
+            if not (linear.rearranged or linear.is_expert or weight.grid.framed):
+                self._start[linear, "scales"] = weight.scales
+                if weight.codebooks is not None:
+                    self._start[linear, "codebooks"] = weight.codebooks
+        self._shifts = {key: torch.zeros_like(values, requires_grad=True) for key, values in self._start.items()}
+
+    def run(self, examples: Sequence[Example], report: Callable[[float], None]) -> None:
+        """Keeps the epoch with the least loss on the held-out batches, which may be the start."""
+        held = examples[::HELD_OUT]
+        training = [example for place, example in enumerate(examples) if place % HELD_OUT]
+        if not training or not self._shifts:
+            return
+        optimizer = torch.optim.Adam(self._shifts.values(), RATE, betas=(0.9, 0.95), eps=1e-12)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, EPOCHS * len(training))
+        least, best = self._held_out_loss(held), {key: shift.clone() for key, shift in self._shifts.items()}
+        for _ in range(EPOCHS):
+            for example in training:
+                with torch.enable_grad(), self.applied():
+                    self._loss(*example).backward(inputs=list(self._shifts.values()))
+                example[0].shelf.put_away()
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+                report(1 / (EPOCHS * len(training)))
+            if not (loss := self._held_out_loss(held)) < least:
+                break
+            least, best = loss, {key: shift.clone() for key, shift in self._shifts.items()}
+        self._shifts = best
+
+    def weights(self) -> dict[Linear, Quantized]:
+        """Rounded to what can be stored."""
+
+        def stored(weight: Quantized) -> Quantized:
+            codebooks = None if weight.codebooks is None else weight.codebooks.bfloat16().half().float()
+            return replace(weight, scales=storable(weight.scales.abs()).copysign(weight.scales), codebooks=codebooks)
+
+        return {
+            linear: stored(self._weight(linear)) if (linear, "scales") in self._start else weight
+            for linear, weight in self._solved.items()
+        }
+
+    def norms(self) -> dict[str, Tensor]:
+        return {key: self._value(key) for key in self._start if isinstance(key, str)}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Meanwhile the block is the quantized one."""
+        values = self.norms()
+        for linear in (linear for linear in self._solved if not linear.rearranged):
+            if linear.parameter not in values:
+                values[linear.parameter] = linear.stored(self._model).clone()
+            linear.cut(values[linear.parameter]).copy_(self._undo(linear, self._weight(linear).dequantize()))
+        originals = {name: self._model.get_parameter(name) for name in values}
+
+        def put(tensors: Mapping[str, Any]) -> None:
+            for name, tensor in tensors.items():
+                owner, _, attribute = name.rpartition(".")
+                self._model.get_submodule(owner)._parameters[attribute] = tensor
+
+        put({name: tensor.to(originals[name].dtype) for name, tensor in values.items()})
+        try:
+            with Watch(self._model, (), lambda slot, x: None):
+                yield
+        finally:
+            put(originals)
+
+    def _weight(self, linear: Linear) -> Quantized:
+        tuned: dict[str, Any] = {
+            part: self._value((linear, part)) for part in ("scales", "codebooks") if (linear, part) in self._start
+        }
+        return replace(self._solved[linear], **tuned)
+
+    def _value(self, key: Any) -> Tensor:
+        start, shift = self._start[key], self._shifts[key]
+        return start + shift if isinstance(key, tuple) and key[1] == "codebooks" else start * (1 + shift)
+
+    def _held_out_loss(self, held: Sequence[Example]) -> float:
+        with self.applied():
+            return sum(self._loss(*example).item() for example in held)
+
+    def _loss(self, call: Call, target: Callable[[], Tensor]) -> Tensor:
+        """Each token relative to its own size, as the next norm will see it. Otherwise only the sinks would count."""
+        found, wanted = hidden_states(call.run(self._block, last=False)).float(), target().float()
+        return ((found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp_min(1e-12)).mean()

@@ -1,0 +1,115 @@
+"""Codebooks, and the fine-tuning of the best effort."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import transformers
+from properties import correlated, statistics
+from tiny import logits, quantization_config, read_tensors, relative_error, save_model, token_rows, weight_bytes
+
+from bitpress import OptionError, tuning
+from bitpress.grids import CodebookGrid, IntGrid
+from bitpress.methods.aqlm import Search, aqlm
+from bitpress.methods.gptq import factorize, gptq
+
+CAUSAL = transformers.AutoModelForCausalLM
+GRID = CodebookGrid(8, 2, 8)
+
+
+def fit(weight, rows, search, grid=GRID, report=lambda share: None):
+    return aqlm(weight, factorize(statistics(rows), grid), grid, search, report).dequantize()
+
+
+def test_more_search_gives_less_error_on_unseen_inputs_and_all_beat_gptq():
+    torch.manual_seed(0)
+    weight, rows, unseen, scalar = torch.randn(256, 256), correlated(8000), correlated(1000), IntGrid(64, 2)
+    found = [gptq(weight[None], factorize(statistics(rows), scalar), scalar)[0].dequantize()]
+    found += [fit(weight, rows, search) for search in (Search(1, None), Search(16, None), Search(16, 0.01))]
+    errors = [(unseen @ (one - weight).T).square().sum() for one in found]
+    assert all(after < 0.97 * before for before, after in pairwise(errors))
+
+
+@pytest.mark.parametrize(
+    "rows", [torch.zeros(0, 256), torch.ones(1, 256), torch.eye(256)[:9]], ids=["none", "one", "dead"]
+)
+def test_poor_statistics_and_zero_rows_give_sound_weights(rows):
+    torch.manual_seed(0)
+    weight = torch.randn(64, 256)
+    weight[3] = 0
+    found = fit(weight, rows, Search(4, 0.01))
+    assert relative_error(found, weight) < 0.6
+    assert found[3].abs().max() < 1e-5
+    assert fit(torch.zeros(64, 256), rows, Search(4, 0.01)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("tolerance", [None, 0.01])
+def test_progress_moves_inside_one_matrix(tolerance):
+    shares = []
+    fit(torch.randn(32, 1024), torch.randn(500, 1024), Search(4, tolerance), report=shares.append)
+    assert len(set(shares)) >= 8
+    assert shares == sorted(shares)
+    assert 0 < shares[0] < shares[-1] <= 1
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "tied"
+    return save_model(folder, "qwen2", num_hidden_layers=2, initializer_range=0.06, tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("scheme", ["aqlm-2x8", "aqlm-1x10"])
+def test_transformers_runs_the_weights_that_were_computed(source, run, computed, scheme):
+    result = run(source, scheme=scheme, skip="*.1.mlp.down_proj", effort="fast")
+    model, report = CAUSAL.from_pretrained(result.out, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"] | report["unexpected_keys"]
+    plain = CAUSAL.from_pretrained(source, dtype=torch.float32)
+    plain.load_state_dict({f"{name}.weight": weight for name, weight in computed.items()}, strict=False)
+    assert relative_error(logits(model), logits(plain)) < 1e-4
+    assert {"lm_head", "lm_head.weight"} <= set(quantization_config(result.out)["linear_weights_not_to_quantize"])
+    assert any("no fast CUDA kernel" in note for note in result.notes) == (scheme != "aqlm-2x8")
+
+    stored = sum(
+        x.nbytes for name, x in read_tensors(result.out).items() if name.endswith(("codes", "books", "scales"))
+    )
+    assert result.bits_per_weight == 8 * stored / sum(weight.numel() for weight in computed.values())
+    assert any(f"{result.bits_per_weight:.2f} bits" in note for note in result.notes)
+    assert weight_bytes(run(source, scheme=scheme, skip="*.1.mlp.down_proj", effort="fast").out) == weight_bytes(
+        result.out
+    )
+
+
+@pytest.mark.parametrize("scheme", ["aqlm-1x6", "w2a16"])
+def test_tuning_lowers_the_error_and_writes_the_norms(source, run, computed, monkeypatch, scheme):
+    def error():
+        out = run(source, scheme=scheme, effort="best", data=token_rows(256, 128)).out
+        model, norms = CAUSAL.from_pretrained(source), {n: x for n, x in read_tensors(out).items() if "norm" in n}
+        changed = sum(not torch.equal(x, model.get_parameter(name)) for name, x in norms.items())
+        model.load_state_dict(norms | {f"{name}.weight": weight for name, weight in computed.items()}, strict=False)
+        return relative_error(logits(model), logits(CAUSAL.from_pretrained(source))), changed
+
+    tuned, changed = error()
+    monkeypatch.setattr(tuning, "RATE", 1e3)  # every epoch is then worse on the held-out rows, and is thrown away
+    untuned, unchanged = error()
+    assert tuned < 0.98 * untuned
+    assert (changed, unchanged) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("llama", {"scheme": "aqlm-1x16"}, "outweigh the matrix"),
+        ("llama", {"scheme": "aqlm-1x17"}, "2 to 16 bits"),
+        ("llama", {"scheme": "aqlm-KxB"}, "2 to 16 bits"),
+        ("llama", {"scheme": "aqlm-2x8", "group_size": 64}, "8 or 16"),
+        ("llama", {"scheme": "aqlm-2x8", "method": "gptq"}, "no other --method"),
+        ("llama", {"scheme": "aqlm-2x8", "format": "gptq"}, "use --format aqlm"),
+        ("llama", {"method": "aqlm"}, "is for --scheme aqlm"),
+        ("llama", {"beam": 3}, "power of two"),
+        ("gpt2", {"scheme": "aqlm-2x8"}, "transposes"),
+        ("qwen3_moe", {"scheme": "aqlm-2x8"}, "experts.*random values"),
+    ],
+)
+def test_what_cannot_work_is_refused(kind, options, message, tmp_path, run):
+    with pytest.raises(OptionError, match=message):
+        run(save_model(tmp_path / "source", kind, num_hidden_layers=1), **options)
