@@ -105,6 +105,7 @@ def test_float16_scales_keep_their_bits_in_a_bfloat16_model(llama, run, convert)
     [
         ({"scheme": "w8a16"}, None, "awq", "cannot hold w8a16.*fits --format compressed-tensors or gptq"),
         ({"scheme": "nf4"}, None, CT, "cannot hold nf4"),
+        ({"scheme": "aqlm-2x4"}, None, CT, "cannot hold aqlm-2x4"),
         ({}, None, CT, "already in"),
         ({}, None, "mlu", "with groups"),
         ({"group_size": -1, "signed_scales": True}, None, "mlu", "negative scales"),

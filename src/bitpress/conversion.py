@@ -93,7 +93,7 @@ def _repack(source: QuantizedCheckpoint, target: Format, contents: Contents) -> 
         for name in names:
             scheme, weight = contents.schemes[name], source.linear(name)[1]
             if target.has_input_factor(scheme) and weight.input_factor is None:
-                weight = replace(weight, input_factor=torch.ones(weight.codes.shape[1]))
+                weight = replace(weight, input_factor=torch.ones(weight.shape[1]))
             encoded[name] = target.encode(replace(weight, grid=scheme.grid), scheme, contents.dtype)
             if lost := _difference(weight, target.decode(encoded[name], scheme, config)):
                 raise BitpressError(f"--format {target.name} cannot hold the {lost} of {name} exactly. Choose another.")
@@ -106,7 +106,7 @@ def _difference(old: Quantized, new: Quantized) -> str | None:
 
     def effects(weight: Quantized) -> dict[str, Tensor]:
         step = 1 if weight.input_scale is None else weight.input_scale
-        factor = torch.ones(weight.codes.shape[1]) if weight.input_factor is None else weight.input_factor
+        factor = torch.ones(weight.shape[1]) if weight.input_factor is None else weight.input_factor
         return {"zero points": weight.zeros.float(), "input scales": factor / step, "scales": weight.scales * step}
 
     for (what, before), after in zip(effects(old).items(), effects(new).values(), strict=True):
@@ -121,7 +121,7 @@ def _survey(source: QuantizedCheckpoint, target: Format, progress: Progress) -> 
     progress.phase("Checking the linears", total=len(source.linears))
     for name in source.linears:
         schemes[name], weight = source.linear(name)
-        shapes[name] = len(weight.codes), weight.codes.shape[1]
+        shapes[name] = weight.shape
         floats = (x for x in (weight.scales, weight.input_scale) if x is not None)
         narrow &= all(torch.equal(x.to(source.dtype).float(), x) for x in floats)
         if isinstance(grid := weight.grid, IntGrid):

@@ -48,6 +48,8 @@ class Pipeline:
             self.progress.phase("Quantizing", total=sum(linear.count for plan in plans for linear in plan.schemes))
             for index in range(depth):
                 self.progress.rename(f"Quantizing layer {index + 1} of {depth}")
+                if index == len(skeleton.blocks) // 2 + 1:  # attention sinks have formed by now, so openings are done
+                    sources, twins = ([f for f in side if f.length > 1] or side for side in (sources, twins))
                 skeleton.load(index, next(blocks), self.device)
                 self._quantize_block(index, *(_waiting_at(index, forwards) for forwards in (sources, twins, probes)))
                 skeleton.release_block(index)

@@ -63,7 +63,7 @@ class Scheme:
     @property
     def tunable(self) -> bool:
         """Whether fine-tuning pays."""
-        return self.method == "aqlm" or (self.uses_gptq and self.grid.levels.bits < 4)
+        return self.method == "aqlm" or (self.uses_gptq and self.grid.levels.bits == 2)
 
     @property
     def needs_data(self) -> bool:

@@ -15,7 +15,7 @@ from .model.watch import Watch
 
 EPOCHS = 4
 HELD_OUT = 8  # one batch in so many
-RATE = 3e-3  # relative to the size of what is tuned
+RATE = 2e-3  # relative to the size of what is tuned
 
 Example = tuple[Call, Callable[[], Tensor]]
 """What the quantized model asks of the block, and what the source's block gave for the same tokens."""

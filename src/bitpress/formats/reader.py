@@ -50,7 +50,7 @@ class QuantizedCheckpoint(Stored):
         try:
             scheme = self.format.recognize(self.quantization, name, parts)
             weight = self.format.decode(parts, scheme, self.quantization)
-            known = self._layout(tuple(weight.codes.shape), scheme, torch.float32)
+            known = self._layout(weight.shape, scheme, torch.float32)
             if unknown := parts.keys() - known.keys() - _HARMLESS:
                 raise Unreadable(listing(sorted(unknown)))
         except Unreadable as what:

@@ -109,6 +109,11 @@ class Quantized:
     input_factor: Tensor | None = None
     """`[in]`: what the engine multiplies the input by, before anything else."""
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of one matrix."""
+        return len(self.codes), self.codes.shape[1] * (1 if self.codebooks is None else self.grid.group_size)
+
     def __getitem__(self, index: Any) -> "Quantized":
         frame = None if self.frame is None else self.frame[index]
         return Quantized(self.codes[index], self.scales[index], self.zeros[index], self.grid, frame)

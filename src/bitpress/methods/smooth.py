@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..devices import fast_float
+from ..grids import Fp8Grid
 from ..schemes import Scheme
 from ..stats import Ranges
 from .rtn import rounded
@@ -88,7 +89,8 @@ def _errors(reader: Reader, factors: Tensor, scheme: Scheme) -> Tensor:
         errors = ((misses.to(fast) @ reader.gram.to(fast)) * misses).sum((1, 2))
         errors += misses.square().sum(1) @ (importance(power) - power)
 
-    if scheme.activations is not None:
+    # FP8 has the same relative error at any size, so no factor changes it.
+    if scheme.activations is not None and not isinstance(scheme.activations, Fp8Grid):
         columns = weight.square().sum(0) * ranges.tokens
         for place, factor in enumerate(factors):
             miss = rounded(sample / factor, scheme.activations, (ranges.peaks / factor).max()) * factor - sample
