@@ -36,7 +36,7 @@ def main() -> None:
 
     print("| Matrix | Job | Seconds | Speed-up | Error | Of the reference's |\n|" + "---|" * 6)
     for name, (weight, rows, unseen) in matrices(args.model, args.linears, args.text).items():
-        ours(weight[:64], rows[:LENGTH], make_scheme("aqlm-2x4").grid, None)  # compiles the kernels
+        ours(weight[:64], rows[:LENGTH], make_scheme("aqlm-2x4").grid, 0.5)  # compiles the kernels
         jobs = {"reference": reference(args.reference, weight, rows, grid, args.steps)} if args.reference else {}
         jobs |= {"fast": ours(weight, rows, grid, None), "balanced": ours(weight, rows, grid, Options().tolerance)}
         first = None

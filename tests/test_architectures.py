@@ -17,7 +17,8 @@ from tiny import (
     weight_bytes,
 )
 
-from bitpress import BitpressError, gather
+from bitpress import BitpressError, gather, pipeline
+from bitpress.devices import fast_float
 from bitpress.kernels import cpu, reference
 from bitpress.model import spill
 
@@ -105,6 +106,17 @@ def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, 
     monkeypatch.setattr(spill.Shelf, "take_out", lambda self: (sizes.extend(map(len, self._saved)), take_out(self)))
     assert weight_bytes(run(source, data=rows, only="*", **options).out) == weight_bytes(whole)
     assert 0 in sizes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_int8_products_leave_the_statistics_nearly_as_they_are(dtype, tmp_path, run, monkeypatch):
+    source, sizes = save_model(tmp_path / "source", "qwen2", hidden_size=256, head_dim=64, dtype=dtype), []
+    for fast in (False, True):
+        monkeypatch.setattr(pipeline, "cpu_has_fast_int8", lambda fast=fast: fast)
+        run(source, dump=tmp_path / str(fast))
+        sizes.append(torch.cat([x for name, x in read_tensors(tmp_path / str(fast)).items() if "input_peaks" in name]))
+    assert relative_error(*sizes) < 0.02
+    assert relative_error(*sizes) > 0 or (dtype == torch.float32 == fast_float(torch.device("cpu")))
 
 
 def test_a_device_without_kernels_of_its_own_does_as_well(moe, run, monkeypatch):

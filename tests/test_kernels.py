@@ -12,6 +12,7 @@ from bitpress.grids import Fp8Grid, IntGrid
 from bitpress.grids.levels import E2M1, E4M3, Whole
 from bitpress.grids.normal import NF4
 from bitpress.kernels import reference
+from bitpress.kernels.int8 import Int8Linear
 from bitpress.model.attention import attention
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -174,3 +175,21 @@ def test_attention_equals_torchs_even_with_a_large_offset_in_the_keys(length):
     options = {"is_causal": True, "enable_gqa": True, "scale": 0.2}
     wanted = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
     assert (attention(query, key, value, halved=True, **options) - wanted).norm() < 0.02 * wanted.norm()
+
+
+def test_an_int8_product_is_close_despite_outliers_or_says_that_it_is_not():
+    torch.manual_seed(0)
+    weight, rows = torch.randn(200, 256).bfloat16(), torch.randn(301, 256).bfloat16()
+    rows[:, 5] *= 30
+    rows[7] *= 1000
+    linear, wanted = Int8Linear(weight, rows), rows.float() @ weight.float().T
+    assert linear.accurate
+    assert ((linear(rows) - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 0.03
+    rows[9, 0], rows[10] = torch.nan, 0
+    assert not linear(rows)[9].isfinite().any()
+    assert not linear(rows)[10].any()
+
+    # An output that is the small difference of two large terms.
+    rows, weight[:, 0], weight[:, 1] = torch.randn(301, 256).bfloat16(), 3000, -3000
+    rows[:, 1] = rows[:, 0] + 0.01 * rows[:, 1]
+    assert not Int8Linear(weight, rows).accurate

@@ -54,7 +54,7 @@ class _Seen(BaseException):
 
 
 class Gathering:
-    """One block's turn. `halved` is as for `Watch`, and `report` is told what share of the running has been done."""
+    """One block's turn. `halved` and `in_int8` are as for `Watch`. `report` is told the share that has run."""
 
     def __init__(
         self,
@@ -64,10 +64,11 @@ class Gathering:
         device: torch.device,
         needs: Needs,
         halved: bool,
+        in_int8: bool,
         report: Callable[[float], None],
     ) -> None:
         self._model, self._block, self._linears, self._device = model, block, linears, device
-        self._needs, self._halved, self._report = needs, halved, report
+        self._needs, self._halved, self._in_int8, self._report = needs, halved, in_int8, report
         self._slots: dict[Slot, list[Linear]] = {}
         # An expert's linears stay together, as smoothing one changes the others.
         for linear in sorted(linears, key=lambda linear: -1 if linear.number is None else linear.number):
@@ -193,7 +194,7 @@ class Gathering:
         return found
 
     def _watch(self, see: Callable[[Slot, Tensor], None], rounded: dict[str, Tensor] | None = None) -> Watch:
-        return Watch(self._model, self._linears, see, rounded, self._halved)
+        return Watch(self._model, self._linears, see, rounded, self._halved, self._in_int8)
 
     def _run(self, forward: Forward, watch: Watch, *, last: bool) -> None:
         assert forward.call is not None

@@ -91,7 +91,7 @@ class Options:
     mlu_qzeros: bool = _option(False, "Scheme", "Add the all-zero qzeros that some readers of --format mlu want.")
     beam: int = _option(16, "Scheme", "AQLM: partial sums kept while codes are searched.", metavar="N", least=1)
     tolerance: float = _option(
-        0.01, "Scheme", "AQLM: stop once a pass takes less than this share off the error.", metavar="T", least=0
+        0.02, "Scheme", "AQLM: stop once a pass takes less than this share off the error.", metavar="T", least=0
     )
     effort: Literal["fast", "balanced", "best"] = _option(
         "balanced",

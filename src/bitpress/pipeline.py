@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from .devices import fast_float
+from .devices import cpu_has_fast_int8, fast_float
 from .errors import BitpressError, listing
 from .gather import Gathering, Group
 from .grids import WHOLE, Fp8Grid
@@ -138,13 +138,16 @@ class Pipeline:
         skeleton, plans = self.skeleton, [target.plan for target in self.targets]
         linears = [linear for plan in plans for linear in plan.blocks[index]]
         work = sum(linear.count for linear in linears) / 2  # half for running the block, half for solving
+        free = plans[0].options.dtype == "auto"
         return Gathering(
             skeleton.model,
             skeleton.blocks[index],
             list(dict.fromkeys(linears)),
             self.device,
             Needs(any(plan.needs.gram for plan in plans), any(plan.needs.ranges for plan in plans)),
-            halved=plans[0].options.dtype == "auto" and skeleton.dtype == torch.float32 != fast_float(self.device),
+            halved=free and skeleton.dtype == torch.float32 != fast_float(self.device),
+            # The best effort aims at the source's outputs, so it needs them exact.
+            in_int8=free and not plans[0].runs_twice and self.device.type == "cpu" and cpu_has_fast_int8(),
             report=lambda share: self._advance(share * work),
         )
 

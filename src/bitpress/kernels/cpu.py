@@ -1,4 +1,4 @@
-"""The kernels of `reference` for CPUs. Numba compiles them on first use and keeps the result on disk.
+"""The kernels of `reference` for CPUs.
 
 Each task copies a tile of output channels into a small array of fixed width, which stays in the L1 cache and lets
 the compiler unroll the inner loop into whole vectors. No sum depends on the number of threads.
@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from numba import prange
 from numba.extending import overload
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..devices import cpu_has_fast_int8
 from ..grids.levels import Levels
 from . import reference
+from .jit import MATH, Array, array, halves_of, inline, kernel, widen
 
-Array = NDArray[Any]
 Constants = tuple[np.float32, ...]
 
 TILE = 64
@@ -26,17 +25,13 @@ ROWS_PER_TASK = 128
 # Tokens with more than this many times the median squared norm would leave no int8 resolution for the others.
 HUGE = 16
 
-_MATH = {"reassoc", "contract", "nsz", "arcp"}  # fast, but a NaN stays a NaN
-_kernel = numba.njit(parallel=True, cache=True, nogil=True, error_model="numpy", fastmath=_MATH)
-_inline = numba.njit(inline="always")
-
 
 def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
     """Multiplies in int8 with a step for each channel, which is several times faster and as good for the solver."""
     if not cpu_has_fast_int8() or len(rows) < ROWS_PER_TASK or len(gram) < 16:
         reference.add_moments(gram, total, rows)
         return
-    halves = _array(rows.bfloat16().view(torch.uint16))
+    halves = halves_of(rows)
     norms = _squared_norms(halves)
     ordinary = np.isfinite(norms) & (norms <= HUGE * np.median(norms))
     peaks, sums = _column_peaks_and_sums(halves, ordinary, False)
@@ -54,7 +49,7 @@ def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
 
 
 def add_ranges(peaks: Tensor, sizes: Tensor, rows: Tensor) -> None:
-    found = _column_peaks_and_sums(_array(rows.bfloat16().view(torch.uint16)), np.ones(len(rows), np.bool_), True)
+    found = _column_peaks_and_sums(halves_of(rows), np.ones(len(rows), np.bool_), True)
     peaks.clamp_min_(torch.from_numpy(found[0].max(0)))
     sizes += torch.from_numpy(found[1].sum(0))
 
@@ -83,44 +78,40 @@ def extremes(rows: Tensor, size: int) -> tuple[Tensor, Tensor]:
 def encode(rows: Tensor, scales: Tensor, zeros: Tensor, levels: Levels) -> Tensor:
     values = rows.view(torch.uint16) if rows.dtype == torch.bfloat16 else rows.float()
     codes = torch.empty(rows.shape, dtype=torch.uint8)
-    groups = (_array(part).reshape(scales.numel(), -1) for part in (codes, values))
-    _encode(*groups, _array(scales).ravel(), _array(zeros).ravel(), _constants(levels))
+    groups = (array(part).reshape(scales.numel(), -1) for part in (codes, values))
+    _encode(*groups, array(scales).ravel(), array(zeros).ravel(), _constants(levels))
     return codes
 
 
 def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, levels: Levels) -> Tensor:
-    return torch.from_numpy(_best_candidate(*map(_array, (values, weights, scales, zeros)), _constants(levels)))
+    return torch.from_numpy(_best_candidate(*map(array, (values, weights, scales, zeros)), _constants(levels)))
 
 
 def sweep(
     weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, levels: Levels
 ) -> tuple[Tensor, Tensor]:
-    codes, error = _sweep(*map(_array, (weight, target, feed, scale, zero)), _constants(levels))
+    codes, error = _sweep(*map(array, (weight, target, feed, scale, zero)), _constants(levels))
     return torch.from_numpy(codes), torch.from_numpy(error)
 
 
 def nearest_vectors(points: Tensor, book: Tensor, parts: int) -> Tensor:
     # The length of a tuple is known when compiling, so the loop over a vector is unrolled.
-    return torch.from_numpy(_nearest_vectors(_array(points), _array(book), parts, (0,) * book.shape[1]))
+    return torch.from_numpy(_nearest_vectors(array(points), array(book), parts, (0,) * book.shape[1]))
 
 
 def sum_by_code(values: Tensor, codes: Tensor, count: int) -> Tensor:
-    return torch.from_numpy(_sum_by_code(_array(values), _array(codes), count, (0,) * values.shape[1]))
+    return torch.from_numpy(_sum_by_code(array(values), array(codes), count, (0,) * values.shape[1]))
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     words = torch.zeros(reference.packed_length(len(codes), bits), codes.shape[1], dtype=torch.int32)
-    _pack(words.numpy(), _array(codes), bits)
+    _pack(words.numpy(), array(codes), bits)
     return words
-
-
-def _array(tensor: Tensor) -> Array:
-    return tensor.contiguous().numpy()
 
 
 def _bits(values: Tensor) -> tuple[Array, Any]:
     """Floats as integers, and the mask of their magnitude. These sort as the floats do, and make a faster maximum."""
-    bits = _array(values.view(torch.int16 if values.dtype.itemsize == 2 else torch.int32))
+    bits = array(values.view(torch.int16 if values.dtype.itemsize == 2 else torch.int32))
     return bits, bits.dtype.type(np.iinfo(bits.dtype).max)
 
 
@@ -156,35 +147,29 @@ def _nearest(steps: np.float32, zero: np.float32, levels: Constants) -> tuple[np
     raise NotImplementedError
 
 
-@overload(_nearest, strict=False, jit_options={"forceinline": True, "error_model": "numpy", "fastmath": _MATH})
+@overload(_nearest, strict=False, jit_options={"forceinline": True, "error_model": "numpy", "fastmath": MATH})
 def _nearest_for(steps: Any, zero: Any, levels: Any) -> Any:
     return {1: _nearest_whole, 4: _nearest_floating, 16: _nearest_listed}[len(levels)]
 
 
-@_inline
-def _widen(half: np.uint16) -> np.float32:
-    """bfloat16 is the upper half of a float32."""
-    return np.uint32(np.uint32(half) << np.uint32(16)).view(np.float32)
-
-
-@_inline
+@inline
 def _copy(into: Array, source: Array, count: int) -> None:
     for n in range(count):
         into[n] = source[n]
 
 
-@_kernel
+@kernel
 def _squared_norms(halves: Array) -> Array:
     norms = np.empty(len(halves), np.float32)
     for t in prange(len(halves)):
         norm = np.float32(0)
         for k in range(halves.shape[1]):
-            norm += _widen(halves[t, k]) * _widen(halves[t, k])
+            norm += widen(halves[t, k]) * widen(halves[t, k])
         norms[t] = norm
     return norms
 
 
-@_kernel
+@kernel
 def _column_peaks_and_sums(halves: Array, ordinary: Array, absolute: bool) -> tuple[Array, Array]:
     tokens, width = halves.shape
     tasks = -(-tokens // ROWS_PER_TASK)
@@ -195,24 +180,24 @@ def _column_peaks_and_sums(halves: Array, ordinary: Array, absolute: bool) -> tu
         for t in range(task * ROWS_PER_TASK, min(tokens, (task + 1) * ROWS_PER_TASK)):
             if ordinary[t]:
                 for k in range(width):
-                    value = _widen(halves[t, k])
+                    value = widen(halves[t, k])
                     peaks[task, k] = max(peaks[task, k], abs(value))
                     sums[task, k] += abs(value) if absolute else value
     return peaks, sums
 
 
-@_kernel
+@kernel
 def _to_int8(small: Array, halves: Array, ordinary: Array, inverse: Array) -> None:
     for t in prange(len(halves)):
         if ordinary[t]:
             for k in range(halves.shape[1]):
-                small[t, k] = np.int32(np.rint(_widen(halves[t, k]) * inverse[k]))
+                small[t, k] = np.int32(np.rint(widen(halves[t, k]) * inverse[k]))
         else:
             for k in range(halves.shape[1]):
                 small[t, k] = 0
 
 
-@_kernel
+@kernel
 def _add_scaled(gram: Array, products: Array, step: Array, start: int) -> None:
     steps = step[start:]
     for i in prange(len(products)):
@@ -221,7 +206,7 @@ def _add_scaled(gram: Array, products: Array, step: Array, start: int) -> None:
             row[j] += np.float32(products[i, j]) * own * steps[j]
 
 
-@_kernel
+@kernel
 def _extremes(bits: Array, magnitude: Any) -> Array:
     found, whole = np.empty((2, len(bits)), bits.dtype), bits.dtype.type
     for group in prange(len(bits)):
@@ -232,16 +217,16 @@ def _extremes(bits: Array, magnitude: Any) -> Array:
     return found
 
 
-@_kernel
+@kernel
 def _encode(codes: Array, values: Array, scales: Array, zeros: Array, levels: Constants) -> None:
     for group in prange(len(values)):
         inverse, zero = np.float32(1) / scales[group], zeros[group]
         for k in range(values.shape[1]):
-            value = _widen(values[group, k]) if values.itemsize == 2 else np.float32(values[group, k])
+            value = widen(values[group, k]) if values.itemsize == 2 else np.float32(values[group, k])
             codes[group, k] = np.int32(_nearest(value * inverse, zero, levels)[0])
 
 
-@_kernel
+@kernel
 def _best_candidate(values: Array, weights: Array, scales: Array, zeros: Array, levels: Constants) -> Array:
     batch, inputs, outputs = values.shape
     tiles = -(-outputs // TILE)
@@ -272,7 +257,7 @@ def _best_candidate(values: Array, weights: Array, scales: Array, zeros: Array, 
     return best
 
 
-@_kernel
+@kernel
 def _sweep(
     weight: Array, target: Array, feed: Array, scale: Array, zero: Array, levels: Constants
 ) -> tuple[Array, Array]:
@@ -299,7 +284,7 @@ def _sweep(
     return codes, error
 
 
-@_kernel
+@kernel
 def _nearest_vectors(points: Array, book: Array, parts: int, vector: tuple[int, ...]) -> Array:
     found, each = np.empty((len(points), parts), np.int64), len(book) // parts
     halves = np.empty(len(book), np.float32)  # of the squared lengths
@@ -314,7 +299,7 @@ def _nearest_vectors(points: Array, book: Array, parts: int, vector: tuple[int, 
     return found
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath=_MATH)
+@numba.njit(cache=True, error_model="numpy", fastmath=MATH)
 def _nearest_in_tile(
     found: Array, points: Array, book: Array, halves: Array, each: int, vector: tuple[int, ...]
 ) -> None:
@@ -339,7 +324,7 @@ def _nearest_in_tile(
             found[n, part] = np.int64(lanes[best, n])
 
 
-@_kernel
+@kernel
 def _sum_by_code(values: Array, codes: Array, count: int, vector: tuple[int, ...]) -> Array:
     sums = np.zeros((len(codes), count, len(vector)), np.float32)
     for book in prange(len(codes)):
@@ -349,7 +334,7 @@ def _sum_by_code(values: Array, codes: Array, count: int, vector: tuple[int, ...
     return sums
 
 
-@_kernel
+@kernel
 def _pack(words: Array, codes: Array, bits: int) -> None:
     for task in prange(len(words)):
         word: Any = np.int64(task)  # Numba's parallel index is unsigned

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..kernels import int8
 from .attention import attention
 from .linears import Linear, Slot
 
@@ -20,7 +21,6 @@ PRODUCTS: dict[Any, int] = {
     **dict.fromkeys([Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm], 0),
     **dict.fromkeys([torch.addmm, torch.baddbmm], 1),
 }
-ROW_MULTIPLE = 32
 
 
 class Watch(TorchFunctionMode):
@@ -29,6 +29,7 @@ class Watch(TorchFunctionMode):
     `substitutes` are multiplied in place of the parameters that they are keyed by, and have the same shapes.
     With `halved`, a float32 model does these products and its attention in bfloat16. Unlike autocast, which some
     models cannot run under, that changes the type of nothing that the model sees.
+    With `in_int8`, bfloat16 products are done in int8 where that is accurate.
     """
 
     def __init__(
@@ -38,9 +39,11 @@ class Watch(TorchFunctionMode):
         see: Callable[[Slot, Tensor], None],
         substitutes: Mapping[str, Tensor] | None = None,
         halved: bool = False,
+        in_int8: bool = False,
     ) -> None:
         super().__init__()
         self._model, self._see, self._substitutes, self._halved = model, see, substitutes or {}, halved
+        self._int8: dict[Slot, int8.Int8Linear] | None = {} if in_int8 else None
         self._at = {linear.operand(linear.stored(model)).data_ptr(): linear for linear in linears}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,9 +63,23 @@ class Watch(TorchFunctionMode):
                 substitute.as_strided(weight.shape, weight.stride(), offset),
                 *args[place + 2 :],
             )
+        if func is nn.functional.linear and not kwargs and (output := self._in_int8(linear.slot, *args)) is not None:
+            return output
         if self._halved and x.dtype == torch.float32 and not kwargs:
             return _multiply(func, *(arg if arg is None else arg.bfloat16() for arg in args)).float()
         return func(*args, **kwargs) if kwargs else _multiply(func, *args)
+
+    def _in_int8(self, slot: Slot, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        rounded = self._halved or x.dtype == torch.bfloat16
+        if self._int8 is None or not rounded or not int8.suits(weight, x.shape[:-1].numel()):
+            return None
+        rows = x.reshape(-1, x.shape[-1]).bfloat16()
+        if slot not in self._int8:
+            self._int8[slot] = int8.Int8Linear(weight.bfloat16(), rows)
+        if not self._int8[slot].accurate:
+            return None
+        output = self._int8[slot](rows).view(*x.shape[:-1], -1).to(x.dtype)
+        return output if bias is None else output.add_(bias)
 
     def _report(self, first: Linear, x: Tensor, weight: Tensor) -> None:
         if x.shape[-1] != first.shape[1]:
@@ -84,9 +101,9 @@ def _multiply(product: Any, *operands: Any) -> Tensor:
     place = PRODUCTS[product]
     x, weight = operands[place : place + 2]
     rows = x.shape[:-1].numel()
-    uneven = x.is_cpu and x.dtype == torch.bfloat16 and rows % ROW_MULTIPLE
+    uneven = x.is_cpu and x.dtype == torch.bfloat16 and rows % int8.ROW_MULTIPLE
     paddable = weight.dim() == 2 and all(addend.dim() <= 1 for addend in operands[:place])
     if not (uneven and paddable):
         return product(*operands)
-    padded = torch.cat([x.reshape(rows, -1), x.new_zeros(-rows % ROW_MULTIPLE, x.shape[-1])])
+    padded = torch.cat([x.reshape(rows, -1), x.new_zeros(-rows % int8.ROW_MULTIPLE, x.shape[-1])])
     return product(*operands[:place], padded, *operands[place + 1 :])[:rows].view(*x.shape[:-1], -1)
