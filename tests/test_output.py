@@ -64,9 +64,7 @@ def test_the_card_keeps_the_sources_and_user_text_stays_text(own_llama, run, tmp
     _, metadata, body = (run(own_llama, data=data).out / "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(metadata) == {"license": "mit", "tags": ["tiny", "bitpress", "compressed-tensors"]}
     assert body.endswith("# Tiny\nBe kind.\n")
-    assert (
-        "````\nbitpress quantize source OUT --scheme w4a16 --method awq+gptq --group-size 128 --data 'a b\n```" in body
-    )
+    assert "````\nbitpress quantize source OUT --scheme w4a16 --method awq+gptq --data 'a b\n```" in body
 
 
 def test_shards_keep_to_their_size(llama, run):

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 import transformers
-from tiny import decompress, quantization_config, read_tensors, token_rows, weight_bytes
+from tiny import decompress, quantization_config, read_tensors, save_model, token_rows, weight_bytes
 from typer.testing import CliRunner
 
 import bitpress
@@ -103,3 +103,12 @@ def test_flags_outrank_the_recipe_even_with_a_default_value(llama, recipe, tmp_p
 def test_bad_recipes_are_named(llama, run, recipe, text, message):
     with pytest.raises(OptionError, match=message):
         run(llama, recipe=recipe(text))
+
+
+def test_a_saved_recipe_leaves_the_same_odd_shapes_and_never_takes_a_name_for_text(tmp_path, run):
+    source = save_model(tmp_path / "source", "qwen3_next", num_hidden_layers=1)
+    first = run(source)
+    assert "odd shape" in first.left
+    assert weight_bytes(run(source, recipe=first.out / "recipe.toml").out) == weight_bytes(first.out)
+    with pytest.raises(OptionError, match="rows passed in Python: no such file"):
+        bitpress.quantize(source, tmp_path / "again", recipe=first.out / "recipe.toml")

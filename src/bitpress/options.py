@@ -160,7 +160,7 @@ class Options:
         for option in fields(self):
             _check(option.name, getattr(self, option.name), option.type, option.metadata["least"])
         for name in ("skip", "only"):
-            object.__setattr__(self, name, _texts(name, getattr(self, name) or ()))
+            object.__setattr__(self, name, texts(name, getattr(self, name) or ()))
         for scheme in self.schemes or [""]:
             if family(scheme) not in SCHEMES:
                 raise OptionError(
@@ -182,7 +182,7 @@ class Options:
 
     @property
     def schemes(self) -> tuple[str, ...]:
-        names = (name.strip().lower() for text in _texts("scheme", self.scheme) for name in text.split(","))
+        names = (name.strip().lower() for text in texts("scheme", self.scheme) for name in text.split(","))
         return tuple(dict.fromkeys(names))
 
     def settings(self) -> dict[str, Any]:
@@ -217,11 +217,11 @@ def parse_size(size: str | int) -> int:
     return count
 
 
-def _texts(name: str, value: Any) -> tuple[str, ...]:
-    texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(text, str) for text in texts):
+def texts(name: str, value: Any) -> tuple[str, ...]:
+    found = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(text, str) for text in found):
         raise OptionError(f"{flag(name)} is {value!r}; it must be text or a list of texts.")
-    return texts
+    return found
 
 
 def _check(name: str, value: Any, kind: Any, least: float | None) -> None:

@@ -17,7 +17,7 @@ from .model.folds import Fold, Probe
 from .model.skeleton import Skeleton
 from .model.stream import Forward, paused
 from .plan import Plan
-from .progress import Progress
+from .progress import Progress, by_share
 from .smoothing import Smoothing
 from .solve import Solver
 from .stats import Needs
@@ -45,7 +45,9 @@ class Pipeline:
         with ExitStack() as stack:
             blocks = stack.enter_context(skeleton.source.read_ahead(map(skeleton.sources, range(depth)), self.device))
             sources, twins, probes = self._start(stack, batches)
-            self.progress.phase("Quantizing", total=sum(linear.count for plan in plans for linear in plan.schemes))
+            # Each weight counts once for running its block, once for solving, and twice for tuning.
+            work = sum((4 if plan.tunes else 2) * linear.count for plan in plans for linear in plan.schemes)
+            self.progress.phase("Quantizing", total=work)
             for index in range(depth):
                 self.progress.rename(f"Quantizing layer {index + 1} of {depth}")
                 if index == len(skeleton.blocks) // 2 + 1:  # attention sinks have formed by now, so openings are done
@@ -72,10 +74,7 @@ class Pipeline:
         folds = self._find_folds(probe) if probe else []
         solvers = {
             target: Solver(
-                target.plan,
-                Smoothing(skeleton, target.plan, index, probe, folds),
-                self.device,
-                report=lambda weights: self._advance(weights / 2),
+                target.plan, Smoothing(skeleton, target.plan, index, probe, folds), self.device, self._advance
             )
             for target in self.targets
         }
@@ -119,7 +118,7 @@ class Pipeline:
             tuning = Tuning(skeleton.model, skeleton.blocks[index], solved, smoothing.undo, list(norms))
             pairs = zip(twins, sources, strict=True)
             examples = [(twin.call, gathering.outputs[one]) for twin, one in pairs if twin.call and twin.length > 1]
-            tuning.run(examples, report=lambda share: self._advance(0))
+            tuning.run(examples, by_share(self._advance, 2 * sum(linear.count for linear in solved)))
             with tuning.applied():
                 _move_on(twins, skeleton.blocks[index])
             solved, tuned = tuning.weights(), {norms[name]: values for name, values in tuning.norms().items()}
@@ -137,7 +136,7 @@ class Pipeline:
     def _gathering(self, index: int) -> Gathering:
         skeleton, plans = self.skeleton, [target.plan for target in self.targets]
         linears = [linear for plan in plans for linear in plan.blocks[index]]
-        work = sum(linear.count for linear in linears) / 2  # half for running the block, half for solving
+        work = sum(linear.count for linear in linears)
         free = plans[0].options.dtype == "auto"
         return Gathering(
             skeleton.model,

@@ -1,6 +1,7 @@
 """What the user sees on stderr while a run goes: a bar on a terminal, plain lines elsewhere."""
 
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Self
 
@@ -78,3 +79,15 @@ class Progress:
     def _line(self, text: str) -> None:
         if self.visible and self._bar.disable:
             self._console.print(text)
+
+
+def by_share(advance: Callable[[float], None], work: float) -> Callable[[float], None]:
+    """For a step that tells how far it is, from 0 to 1, rather than how much more it has done."""
+    done = 0.0
+
+    def report(share: float) -> None:
+        nonlocal done
+        advance((share - done) * work)
+        done = share
+
+    return report

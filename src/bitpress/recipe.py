@@ -11,7 +11,7 @@ import torch
 
 from .errors import OptionError, listing
 from .formats import FORMATS, Format
-from .options import SCHEMES, Options, StrPath, family
+from .options import SCHEMES, Options, StrPath, family, texts
 from .schemes import Scheme, make_scheme
 
 FILE = "recipe.toml"
@@ -38,6 +38,10 @@ class Rule:
     sized: bool
     """Whether the group size was given, rather than left to the widths of the model."""
 
+    def settings(self) -> dict[str, Any]:
+        """A group size that was not given stays so: giving one also stops odd shapes from being left."""
+        return self.scheme.settings() | ({} if self.sized else {"group_size": None})
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -55,8 +59,8 @@ class Recipe:
 
     def settings(self) -> dict[str, Any]:
         """All that shapes the output but the data, as JSON values and with the defaults filled in."""
-        settings = self.options.settings() | self.main.scheme.settings() | {"format": self.format.name}
-        return settings | {"layers": [{"match": list(rule.globs), **rule.scheme.settings()} for rule in self.layers]}
+        settings = self.options.settings() | self.main.settings() | {"format": self.format.name}
+        return settings | {"layers": [{"match": list(rule.globs), **rule.settings()} for rule in self.layers]}
 
 
 def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
@@ -76,9 +80,13 @@ def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
 
 
 def write(folder: Path, recipe: Recipe, data: Sequence[str]) -> None:
-    values = {key: value for key, value in recipe.settings().items() if value not in (None, [])}
+    def given(settings: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if value not in (None, [])}
+
+    settings = recipe.settings()
+    values = given(settings | {"layers": list(map(given, settings["layers"])), "data": list(data)})
     heading = f"# bitpress quantize MODEL OUT --recipe {FILE}\n"
-    (folder / FILE).write_text(heading + tomli_w.dumps(values | ({"data": data} if data else {})), "utf-8", "replace")
+    (folder / FILE).write_text(heading + tomli_w.dumps(values), "utf-8", "replace")
 
 
 def _read(path: StrPath) -> dict[str, Any]:
@@ -90,6 +98,8 @@ def _read(path: StrPath) -> dict[str, Any]:
         raise OptionError(f"--recipe {path} cannot be read as TOML in UTF-8: {error}.") from None
     # A recipe may come with somebody else's model, so it has no say in what runs or is overwritten here.
     values = _known(values, [*Options().settings(), "data", "layers"], f"--recipe {path}")
+    if "data" in values:  # as paths, so that a name with no file behind it is never taken for text to calibrate on
+        values["data"] = [Path(name) for name in texts("data", values["data"])]
     layers = values.get("layers", [])
     if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
         raise OptionError(f"--recipe {path}: write each exception as a table under [[layers]].")

@@ -17,6 +17,7 @@ from .methods.smooth import importance
 from .model.linears import Linear
 from .model.siblings import in_any_expert, matrix_name
 from .plan import Plan
+from .progress import by_share
 from .schemes import Scheme
 from .smoothing import Smoothing
 from .stats import Statistics
@@ -89,13 +90,7 @@ class Solver:
         options, metric = self._plan.options, self._factorize([part], inputs, grid)
         search = Search(options.beam, None if options.effort == "fast" else options.tolerance)
         for linear in part.linears:
-            weight, reported = self.smoothing.weight(linear), 0.0
-
-            def report(share: float, count: int = linear.count) -> None:
-                nonlocal reported
-                self._report((share - reported) * count)
-                reported = share
-
+            weight, report = self.smoothing.weight(linear), by_share(self._report, linear.count)
             weight = weight if inputs.drift is None else aim_at_source(weight[None], inputs.drift, metric)[0]
             yield linear, aqlm(weight, metric, grid, search, report)
             report(1)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .errors import BitpressError, gist
 from .grids import Quantized, storable
 from .model.linears import Linear
 from .model.stream import Call, hidden_states
@@ -34,35 +35,40 @@ class Tuning:
     ) -> None:
         self._model, self._block, self._solved, self._undo = model, block, dict(solved), undo
         self._start: dict[Any, Tensor] = {name: model.get_parameter(name).detach().float() for name in norms}
+        self._fixed: dict[str, Tensor] = {}
         for linear, weight in solved.items():
-            if not (linear.rearranged or linear.is_expert or weight.grid.framed):
+            if linear.is_expert and not linear.rearranged:  # too many to decode at every step
+                self._write(self._fixed, linear)
+            elif not (linear.rearranged or weight.grid.framed):
                 self._start[linear, "scales"] = weight.scales
                 if weight.codebooks is not None:
                     self._start[linear, "codebooks"] = weight.codebooks
         self._shifts = {key: torch.zeros_like(values, requires_grad=True) for key, values in self._start.items()}
 
     def run(self, examples: Sequence[Example], report: Callable[[float], None]) -> None:
-        """Keeps the epoch with the least loss on the held-out batches, which may be the start."""
+        """Keeps the epoch with the least held-out loss, which may be the start. `report` is told the share done."""
         held = examples[::HELD_OUT]
         training = [example for place, example in enumerate(examples) if place % HELD_OUT]
         if not training or not self._shifts:
+            report(1)
             return
         optimizer = torch.optim.Adam(self._shifts.values(), RATE, betas=(0.9, 0.95), eps=1e-12)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, EPOCHS * len(training))
         least, best = self._held_out_loss(held), {key: shift.clone() for key, shift in self._shifts.items()}
-        for _ in range(EPOCHS):
-            for example in training:
+        for epoch in range(EPOCHS):
+            for step, example in enumerate(training, 1):
                 with torch.enable_grad(), self.applied():
-                    self._loss(*example).backward(inputs=list(self._shifts.values()))
+                    _differentiate(self._loss(*example), list(self._shifts.values()))
                 example[0].shelf.put_away()
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()
-                report(1 / (EPOCHS * len(training)))
+                report((epoch + step / len(training)) / EPOCHS)
             if not (loss := self._held_out_loss(held)) < least:
                 break
             least, best = loss, {key: shift.clone() for key, shift in self._shifts.items()}
         self._shifts = best
+        report(1)
 
     def weights(self) -> dict[Linear, Quantized]:
         """Rounded to what can be stored."""
@@ -82,11 +88,10 @@ class Tuning:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Meanwhile the block is the quantized one."""
-        values = self.norms()
-        for linear in (linear for linear in self._solved if not linear.rearranged):
-            if linear.parameter not in values:
-                values[linear.parameter] = linear.stored(self._model).clone()
-            linear.cut(values[linear.parameter]).copy_(self._undo(linear, self._weight(linear).dequantize()))
+        values = self.norms() | self._fixed
+        for linear in self._solved:
+            if not (linear.rearranged or linear.is_expert):
+                self._write(values, linear)
         originals = {name: self._model.get_parameter(name) for name in values}
 
         def put(tensors: Mapping[str, Any]) -> None:
@@ -100,6 +105,11 @@ class Tuning:
                 yield
         finally:
             put(originals)
+
+    def _write(self, parameters: dict[str, Tensor], linear: Linear) -> None:
+        if linear.parameter not in parameters:
+            parameters[linear.parameter] = linear.stored(self._model).clone()
+        linear.cut(parameters[linear.parameter]).copy_(self._undo(linear, self._weight(linear).dequantize()))
 
     def _weight(self, linear: Linear) -> Quantized:
         tuned: dict[str, Any] = {
@@ -119,3 +129,12 @@ class Tuning:
         """Each token relative to its own size, as the next norm will see it. Otherwise only the sinks would count."""
         found, wanted = hidden_states(call.run(self._block, last=False)).float(), target().float()
         return ((found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp_min(1e-12)).mean()
+
+
+def _differentiate(loss: Tensor, inputs: list[Tensor]) -> None:
+    try:
+        loss.backward(inputs=inputs)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # some models' code is written for inference alone
+        raise BitpressError(f"This model cannot be fine-tuned ({gist(error)}). Use --effort balanced.") from error

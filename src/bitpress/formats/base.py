@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -41,12 +42,12 @@ class Contents:
     unlike_transformers: str | None = None
     """What transformers' loader cannot put in place once it is quantized."""
 
-    @property
+    @cached_property
     def distinct(self) -> list[Scheme]:
         """The schemes, whatever their methods."""
         return list(dict.fromkeys(replace(scheme, method="rtn") for scheme in dict.fromkeys(self.schemes.values())))
 
-    @property
+    @cached_property
     def of_experts(self) -> list[Scheme]:
         return list(dict.fromkeys(scheme for name, scheme in self.schemes.items() if is_expert(name)))
 

@@ -1,5 +1,6 @@
 """Reads a quantized checkpoint in any of the formats, whichever tool wrote it."""
 
+import re
 from functools import cache
 
 import torch
@@ -55,7 +56,7 @@ class QuantizedCheckpoint(Stored):
                 raise Unreadable(listing(sorted(unknown)))
         except Unreadable as what:
             raise BitpressError(f"{name} has {what}, which no other format can take over without loss.") from None
-        except (LookupError, RuntimeError, ValueError, TypeError, ZeroDivisionError) as error:
+        except (LookupError, RuntimeError, ValueError, TypeError, AttributeError, ZeroDivisionError, re.error) as error:
             raise BitpressError(
                 f"{name} does not follow the {self.format.name} format ({type(error).__name__}: {gist(error)}). "
                 "Check that config.json belongs to these weights."

@@ -38,9 +38,9 @@ class Fold:
     """`[in]`: the output of the producer that each input of the consumers is proportional to."""
 
     def tie(self, factor: Tensor) -> Tensor:
-        """Make a factor `[..., in]` equal on the inputs that come from one output, as grouped heads do."""
-        sums = factor.new_zeros(*factor.shape[:-1], self.outputs).index_add_(-1, self.channels, factor.log())
-        return (sums / self.channels.bincount(minlength=self.outputs))[..., self.channels].exp()
+        """Make factors `[any, in]` equal on the inputs that come from one output, as grouped heads do."""
+        sums = factor.new_zeros(self.outputs, len(factor)).index_put_((self.channels,), factor.log().T, accumulate=True)
+        return (sums.T / self.channels.bincount(minlength=self.outputs))[:, self.channels].exp()
 
     def divisors(self, factor: Tensor) -> Tensor:
         """What to divide each output of the producer by."""
