@@ -32,11 +32,12 @@ def copy_unchanged(skeleton: Skeleton, target: Target, progress: Progress) -> No
         stacks = {one: skeleton.origins[one.stacked_bias][0].name for one in linears if one.stacked_bias}
         stacked = source.read(stacks.values())
         target.write({f"{one.name}.bias": one.cut_bias(stacked[stack]) for one, stack in stacks.items()})
+    target.flush()  # the embeddings are the largest tensor, and should be gone before more is read
 
 
 @torch.no_grad()
 def round_to_nearest(skeleton: Skeleton, target: Target, device: torch.device, progress: Progress) -> None:
-    plan, heap = target.plan, Heap()
+    plan, heap = target.plan, Heap(slack=6 * READ_BYTES)
     matrices = [([linear.origin for linear in linears], linears) for linears in plan.siblings.values()]
     chunks = list(_chunks(skeleton, matrices))
     progress.phase("Quantizing", total=sum(linear.count for linear in plan.schemes))

@@ -9,11 +9,12 @@ SLACK = 256 * 2**20  # growth that is let pass; more than a small model's whole 
 
 
 class Heap:
-    def __init__(self) -> None:
+    def __init__(self, slack: int = SLACK) -> None:
         # glibc returns large blocks to the kernel as soon as they are freed, which costs a CPU run a quarter of its
         # time. It stops once it has seen a larger one freed, of up to 32 MiB (`man mallopt`), so show it one.
         bytes(31 * 2**20)
         self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        self._slack = slack
         self._process = psutil.Process()
         self._lowest = self._process.memory_info().rss
 
@@ -21,6 +22,6 @@ class Heap:
         """Return what has been freed, if the process has grown much. Activations leave holes between them."""
         resident = self._process.memory_info().rss
         self._lowest = min(self._lowest, resident)
-        if self._libc and resident > self._lowest + SLACK:
+        if self._libc and resident > self._lowest + self._slack:
             self._libc.malloc_trim(0)
             self._lowest = self._process.memory_info().rss

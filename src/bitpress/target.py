@@ -40,8 +40,7 @@ class Target:
     def __exit__(self, error: object, *_: object) -> None:
         with self._thread:
             if error is None:
-                self._hand_over()
-                self._hand_over()  # waits for the last
+                self.flush()
                 self._writer.finish()
 
     def put(self, linear: Linear, weight: Quantized) -> None:
@@ -63,6 +62,10 @@ class Target:
             self._waiting_bytes += self.plan.layout[name].nbytes
         if self._waiting_bytes >= WRITE_BYTES:
             self._hand_over()
+
+    def flush(self) -> None:
+        self._hand_over()
+        self._hand_over()  # waits for the one before
 
     def _hand_over(self) -> None:
         if self._writing is not None:

@@ -10,6 +10,7 @@ from .base import Grid
 from .levels import Listed
 
 RUN = 256  # scales, in the order of memory, that share a range
+CELLS = 8192  # on each side of zero
 
 # Quantiles of a normal distribution. The digits are those that bitsandbytes' kernels have built in.
 NF4 = Listed(
@@ -39,13 +40,25 @@ class Nf4Grid(Grid):
 
     def snap(self, scales: Tensor, frame: Tensor | None) -> Tensor:
         assert frame is not None
-        return scale_levels(scales.device)[scale_codes(scales, frame)] * frame[..., 0] + frame[..., 1]
+        codes = scale_codes(scales, frame)
+        return (
+            scale_levels(scales.device).index_select(0, codes.flatten()).view(codes.shape) * frame[..., 0]
+            + frame[..., 1]
+        )
 
 
 def scale_codes(scales: Tensor, frame: Tensor) -> Tensor:
-    levels = scale_levels(scales.device)
-    shares = ((scales - frame[..., 1]) / frame[..., 0]).contiguous()
-    return torch.bucketize(shares, (levels[1:] + levels[:-1]) / 2, out_int32=True)
+    cells = ((scales - frame[..., 1]) / frame[..., 0]).clamp_(-1, 1).mul_(CELLS).add_(CELLS + 0.5).int()
+    return _code_of_cell(scales.device).index_select(0, cells.flatten()).view(cells.shape)
+
+
+@cache
+def _code_of_cell(device: torch.device) -> Tensor:
+    """A table is several times as fast as a search. It leaves out levels that lie closer than its cells."""
+    levels = scale_levels(device)
+    (codes,) = torch.nonzero((levels == 0) | (levels.abs() > 1e-3), as_tuple=True)
+    borders = (levels[codes[1:]] + levels[codes[:-1]]) / 2
+    return codes[torch.bucketize(torch.linspace(-1, 1, 2 * CELLS + 1, device=device), borders)].int()
 
 
 @cache
