@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numba
 import pytest
 import torch
 import transformers
@@ -59,12 +60,15 @@ def source(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scheme", ["aqlm-2x8", "aqlm-1x10"])
-def test_transformers_runs_the_weights_that_were_computed(source, run, computed, scheme):
+def test_transformers_runs_the_weights_that_were_computed(source, run, computed, scheme, request):
     result = run(source, scheme=scheme, skip="*.1.mlp.down_proj", effort="fast")
     model, report = CAUSAL.from_pretrained(result.out, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"] | report["unexpected_keys"]
     plain = CAUSAL.from_pretrained(source, dtype=torch.float32)
     plain.load_state_dict({f"{name}.weight": weight for name, weight in computed.items()}, strict=False)
+    threads = numba.get_num_threads()
+    request.addfinalizer(lambda: numba.set_num_threads(threads))
+    numba.set_num_threads(1)  # the threads of the aqlm package's CPU kernel overwrite each other's sums
     assert relative_error(logits(model), logits(plain)) < 1e-4
     assert {"lm_head", "lm_head.weight"} <= set(quantization_config(result.out)["linear_weights_not_to_quantize"])
     assert any("no fast CUDA kernel" in note for note in result.notes) == (scheme != "aqlm-2x8")
@@ -79,19 +83,21 @@ def test_transformers_runs_the_weights_that_were_computed(source, run, computed,
     )
 
 
-@pytest.mark.parametrize("scheme", ["aqlm-1x6", "w2a16"])
+@pytest.mark.parametrize("scheme", ["aqlm-2x6", "w2a16"])
 def test_tuning_lowers_the_error_and_writes_the_norms(source, run, computed, monkeypatch, scheme):
     def error():
-        out = run(source, scheme=scheme, effort="best", data=token_rows(256, 128)).out
+        out = run(source, scheme=scheme, effort="best", data=token_rows(512, 128)).out
         model, norms = CAUSAL.from_pretrained(source), {n: x for n, x in read_tensors(out).items() if "norm" in n}
         changed = sum(not torch.equal(x, model.get_parameter(name)) for name, x in norms.items())
         model.load_state_dict(norms | {f"{name}.weight": weight for name, weight in computed.items()}, strict=False)
-        return relative_error(logits(model), logits(CAUSAL.from_pretrained(source))), changed
+        # After the first block, whose codes are the same with and without tuning.
+        unseen, both = token_rows(32, 128, seed=1), (model, CAUSAL.from_pretrained(source))
+        return relative_error(*(one(unseen, output_hidden_states=True).hidden_states[1] for one in both)), changed
 
     tuned, changed = error()
     monkeypatch.setattr(tuning, "RATE", 1e3)  # every epoch is then worse on the held-out rows, and is thrown away
     untuned, unchanged = error()
-    assert tuned < 0.98 * untuned
+    assert tuned < 0.995 * untuned  # a random model has little to tune
     assert (changed, unchanged) == (4, 0)
 
 

@@ -10,7 +10,7 @@ from .base import Grid
 from .levels import Listed
 
 RUN = 256  # scales, in the order of memory, that share a range
-CELLS = 8192  # on each side of zero
+CELLS = 2**17  # on each side of zero
 
 # Quantiles of a normal distribution. The digits are those that bitsandbytes' kernels have built in.
 NF4 = Listed(
@@ -49,16 +49,16 @@ class Nf4Grid(Grid):
 
 def scale_codes(scales: Tensor, frame: Tensor) -> Tensor:
     cells = ((scales - frame[..., 1]) / frame[..., 0]).clamp_(-1, 1).mul_(CELLS).add_(CELLS + 0.5).int()
-    return _code_of_cell(scales.device).index_select(0, cells.flatten()).view(cells.shape)
+    return _code_of_cell(scales.device).index_select(0, cells.flatten()).view(cells.shape).int()
 
 
 @cache
 def _code_of_cell(device: torch.device) -> Tensor:
     """A table is several times as fast as a search. It leaves out levels that lie closer than its cells."""
     levels = scale_levels(device)
-    (codes,) = torch.nonzero((levels == 0) | (levels.abs() > 1e-3), as_tuple=True)
+    (codes,) = torch.nonzero((levels == 0) | (levels.abs() > 1e-4), as_tuple=True)
     borders = (levels[codes[1:]] + levels[codes[:-1]]) / 2
-    return codes[torch.bucketize(torch.linspace(-1, 1, 2 * CELLS + 1, device=device), borders)].int()
+    return codes[torch.bucketize(torch.linspace(-1, 1, 2 * CELLS + 1, device=device), borders)].byte()
 
 
 @cache
