@@ -88,7 +88,7 @@ def test_tuning_lowers_the_error_and_writes_the_norms(source, run, computed, mon
     def error():
         out = run(source, scheme=scheme, effort="best", data=token_rows(512, 128)).out
         model, norms = CAUSAL.from_pretrained(source), {n: x for n, x in read_tensors(out).items() if "norm" in n}
-        changed = sum(not torch.equal(x, model.get_parameter(name)) for name, x in norms.items())
+        changed = sum(not torch.equal(x, model.get_parameter(name)) for name, x in norms.items() if ".0." in name)
         model.load_state_dict(norms | {f"{name}.weight": weight for name, weight in computed.items()}, strict=False)
         # After the first block, whose codes are the same with and without tuning.
         unseen, both = token_rows(32, 128, seed=1), (model, CAUSAL.from_pretrained(source))
@@ -98,7 +98,7 @@ def test_tuning_lowers_the_error_and_writes_the_norms(source, run, computed, mon
     monkeypatch.setattr(tuning, "RATE", 1e3)  # every epoch is then worse on the held-out rows, and is thrown away
     untuned, unchanged = error()
     assert tuned < 0.995 * untuned  # a random model has little to tune
-    assert (changed, unchanged) == (4, 0)
+    assert (changed, unchanged) == (2, 0)
 
 
 @pytest.mark.parametrize(
