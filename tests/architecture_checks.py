@@ -16,6 +16,7 @@ import bitpress
 from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
 from bitpress.model.skeleton import Skeleton
+from bitpress.model.spill import Spill
 from bitpress.model.stream import hidden_states, paused
 
 CPU = torch.device("cpu")
@@ -36,7 +37,7 @@ def check_streaming(folder, auto):
         whole(input_ids=batch, use_cache=False)
 
     skeleton.prepare_to_run(CPU)
-    with paused(skeleton.model, skeleton.blocks, batches) as forwards:
+    with paused(skeleton.model, skeleton.blocks, batches, Spill()) as forwards:
         skeleton.release_embeddings()
         for index, block in enumerate(skeleton.blocks):
             skeleton.load(index, skeleton.source.read(skeleton.sources(index)), CPU)

@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import transformers
 from tiny import make_tokenizer, save_model, token_rows
 
 import bitpress
+from bitpress.commands import quantize
+from bitpress.costs.memory import budget_for
 from bitpress.target import Target
 
 transformers.logging.disable_progress_bar()
@@ -69,6 +72,18 @@ def computed(monkeypatch):
 
     monkeypatch.setattr(Target, "put", record)
     return weights
+
+
+@pytest.fixture
+def squeeze(monkeypatch):
+    """Overrides sizes of the memory budget, as a tight cap on a large model would."""
+
+    def squeeze(**sizes):
+        monkeypatch.setattr(
+            quantize, "budget_for", lambda *args, **kwargs: replace(budget_for(*args, **kwargs), **sizes)
+        )
+
+    return squeeze
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from tiny import (
     weight_bytes,
 )
 
-from bitpress import BitpressError, gather, pipeline
+from bitpress import BitpressError, block
 from bitpress.devices import fast_float
 from bitpress.kernels import cpu, reference
 from bitpress.model import spill
@@ -90,18 +90,18 @@ def test_experts_see_their_routed_tokens_only(kind, tmp_path, run):
         assert (len(seen), sum(seen)) == (64, 7 * 2)
 
 
-def test_statistics_too_large_for_memory_are_gathered_in_several_runs(moe, run, monkeypatch):
+def test_statistics_too_large_for_memory_are_gathered_in_several_runs(moe, run, squeeze):
     whole = run(moe).out
-    monkeypatch.setattr(gather, "total_memory", lambda device: 2**20)
+    squeeze(statistics=2**18)
     assert weight_bytes(run(moe).out) == weight_bytes(whole)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "olmo2", "zamba2", "gemma3n_text"])
 @pytest.mark.parametrize("options", [{}, {"scheme": "w3a16", "effort": "best"}], ids=str)
-def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, run, monkeypatch):
+def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, run, monkeypatch, squeeze):
     source, rows = save_model(tmp_path / "source", kind), [row[: 40 + n] for n, row in enumerate(token_rows(4))]
     whole = run(source, data=rows, only="*", **options).out
-    monkeypatch.setattr(spill, "DEVICE_SHARE", 0)
+    squeeze(on_device=0)
     sizes, take_out = [], spill.Shelf.take_out
     monkeypatch.setattr(spill.Shelf, "take_out", lambda self: (sizes.extend(map(len, self._saved)), take_out(self)))
     assert weight_bytes(run(source, data=rows, only="*", **options).out) == weight_bytes(whole)
@@ -112,7 +112,7 @@ def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, 
 def test_int8_products_leave_the_statistics_nearly_as_they_are(dtype, tmp_path, run, monkeypatch):
     source, sizes = save_model(tmp_path / "source", "qwen2", hidden_size=256, head_dim=64, dtype=dtype), []
     for fast in (False, True):
-        monkeypatch.setattr(pipeline, "cpu_has_fast_int8", lambda fast=fast: fast)
+        monkeypatch.setattr(block, "cpu_has_fast_int8", lambda fast=fast: fast)
         run(source, dump=tmp_path / str(fast))
         sizes.append(torch.cat([x for name, x in read_tensors(tmp_path / str(fast)).items() if "input_peaks" in name]))
     assert relative_error(*sizes) < 0.02

@@ -324,5 +324,5 @@ def test_a_sentencepiece_model_is_enough_of_a_tokenizer(own_llama, run):
 
 def test_one_token_rows_are_added_only_where_rows_begin_differently():
     rows = [[first, *[7] * 20, *[8] * 11] for first in (3, 4)]
-    assert Calibration([Tokens(ids) for ids in rows]).openings(3)[0].tolist() == [[7], [8], [3]]
-    assert not Calibration([Tokens([1, *ids]) for ids in rows]).openings(3)
+    assert Calibration([Tokens(ids) for ids in rows]).opening_tokens == [7, 8, 3, 4]
+    assert not Calibration([Tokens([1, *ids]) for ids in rows]).opening_tokens

@@ -113,7 +113,8 @@ def test_float16_scales_keep_their_bits_in_a_bfloat16_model(llama, run, convert)
         ({"format": "gptq"}, ("g_idx", lambda groups: groups.flip(0)), CT, "act-order"),
         ({"format": "awq"}, ("qzeros", torch.zeros_like), "gptq", "cannot hold the zero points"),
         ({}, ("weight_scale", lambda scales: scales * 1e-5), "gptq", "cannot hold the scales"),
-        ({}, ("weight_g_idx", lambda _: torch.zeros(256)), "gptq", "has weight_g_idx"),
+        ({}, ("weight_g_idx", lambda _: torch.arange(256) % 2), "gptq", "scattered by act-order"),
+        ({}, ("weight_offset", lambda _: torch.zeros(256)), "gptq", "has weight_offset"),
         ({}, ("weight_shape", lambda shape: shape[:1]), "gptq", "does not follow"),
     ],
 )

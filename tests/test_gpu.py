@@ -6,7 +6,6 @@ from tiny import read_tensors, relative_error, save_model, token_rows, weight_by
 
 from bitpress.checkpoint.location import locate
 from bitpress.formats.reader import QuantizedCheckpoint
-from bitpress.model import spill
 
 pytestmark = pytest.mark.gpu
 OPTIONS = [
@@ -34,8 +33,8 @@ def test_a_gpu_gives_what_a_cpu_does(kind, dtype, options, tmp_path, run, comput
 
 
 @pytest.mark.parametrize("effort", ["balanced", "best"])
-def test_a_gpu_fits_codebooks_as_a_cpu_does_with_its_activations_on_the_host(llama, run, computed, monkeypatch, effort):
-    monkeypatch.setattr(spill, "DEVICE_SHARE", 0)
+def test_a_gpu_fits_codebooks_as_a_cpu_does_with_its_activations_on_the_host(llama, run, computed, squeeze, effort):
+    squeeze(on_device=0, on_host=2**30)
     weights, errors = read_tensors(llama), []
     for device in ("cpu", "cuda"):
         run(llama, scheme="aqlm-2x8", effort=effort, device=device, data=token_rows(160, 128))

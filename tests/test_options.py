@@ -116,17 +116,20 @@ def test_exit_codes_and_messages(llama, tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_leaves_no_model(tmp_path, run, stop):
+def test_a_stopped_run_leaves_no_model_and_carries_on(tmp_path, run, stop):
     source, out = save_model(tmp_path / "source", num_hidden_layers=16), tmp_path / "out"
     (tmp_path / "rows.jsonl").write_text(f"{list(range(256))}\n" * 128)
     words = ["quantize", source, out, "--data", tmp_path / "rows.jsonl", "--device", "cpu", "--log-level", "debug"]
     with subprocess.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True) as process:
-        assert "left" in next(line for line in process.stderr if "layer 1 of" in line)
+        assert "left" in next(line for line in process.stderr if "layer 4 of" in line)
         process.send_signal(stop)
         process.communicate()
     assert process.returncode == (130 if stop == signal.SIGTERM else -stop)
-    assert [path.name for path in out.glob("*")] == [".bitpress"] * (stop == signal.SIGKILL)
-    load_quantized(run(source, out).out)
+    assert [path.name for path in out.glob("*")] == [".bitpress"]
+    assert not list(out.rglob("config.json"))
+    result = run(source, out, data=tmp_path / "rows.jsonl")
+    assert result.resumed_layers >= 2
+    load_quantized(result.out)
 
 
 def test_help_imports_no_torch():

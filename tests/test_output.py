@@ -19,6 +19,11 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def repeatable(folder):
+    """The report has times in it."""
+    return {name: content for name, content in contents(folder).items() if not name.startswith("bitpress_report")}
+
+
 def test_side_files_are_copied_and_the_rest_is_not(own_llama, run, tmp_path):
     kept = [
         "LICENSE",
@@ -41,7 +46,9 @@ def test_side_files_are_copied_and_the_rest_is_not(own_llama, run, tmp_path):
     out = run(own_llama).out
     found, own = contents(out), ["README.md", "bitpress.json", "config.json", "model.safetensors", "recipe.toml"]
     kept += ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-    assert sorted(found) == sorted([*kept, *own, "model.safetensors.index.json"])
+    assert sorted(found) == sorted(
+        [*kept, *own, "model.safetensors.index.json", "bitpress_report.json", "bitpress_report.html"]
+    )
     assert all(found[name] == before[name] and not (out / name).is_symlink() for name in kept)
     assert json.loads(found["config.json"]).items() > config.items()
     assert contents(own_llama) == before
@@ -81,7 +88,7 @@ def test_shards_keep_to_their_size(llama, run):
 @pytest.mark.parametrize("effort", ["fast", "balanced", "best"])
 def test_the_same_job_gives_the_same_bytes(llama, run, effort):
     options = {"data": None, "samples": 24, "effort": effort}
-    assert contents(run(llama, **options).out) == contents(run(llama, **options).out)
+    assert repeatable(run(llama, **options).out) == repeatable(run(llama, **options).out)
 
 
 def test_repeating_a_finished_run_does_nothing(llama, run):
@@ -107,7 +114,7 @@ def test_another_job_needs_overwrite(own_llama, run, change):
     with pytest.raises(BitpressError, match="--overwrite"):
         run(own_llama, out, **options)
     run(own_llama, out, overwrite=True, **options)
-    assert contents(out) == contents(run(own_llama, **options).out)
+    assert repeatable(out) == repeatable(run(own_llama, **options).out)
 
 
 @pytest.mark.parametrize("earlier", [False, True])
@@ -157,7 +164,7 @@ def test_a_run_that_dies_while_publishing_is_no_model_and_is_finished_by_the_nex
     out, replace, allowed = run(llama, method="rtn").out, Path.replace, iter(range(moves))
 
     def die(self, target):
-        if next(allowed, None) is None:
+        if "ready" in self.parts and next(allowed, None) is None:
             raise KeyboardInterrupt
         return replace(self, target)
 
@@ -167,7 +174,7 @@ def test_a_run_that_dies_while_publishing_is_no_model_and_is_finished_by_the_nex
             run(llama, out, overwrite=True)
     assert not (out / "config.json").exists()
     assert run(llama, out).reused
-    assert contents(out) == contents(run(llama).out)
+    assert repeatable(out) == repeatable(run(llama).out)
 
 
 def test_two_runs_cannot_share_a_folder(llama, run, tmp_path):

@@ -7,7 +7,7 @@ from architecture_checks import check_smoothing
 from safetensors.torch import save_file
 from tiny import load_quantized, logits, make_model, read_tensors, relative_error, save_model, token_rows, weight_bytes
 
-from bitpress import OptionError, gather
+from bitpress import OptionError
 from bitpress.model.folds import Probe, divide_norm
 
 CAUSAL = transformers.AutoModelForCausalLM
@@ -63,8 +63,8 @@ def test_smoothing_keeps_the_function_under_other_options(options, tmp_path):
     check_smoothing(source, tmp_path, CAUSAL, **options)
 
 
-def test_experts_in_several_shares_keep_one_factor(tmp_path, monkeypatch):
-    monkeypatch.setattr(gather, "total_memory", lambda device: 2**22)
+def test_experts_in_several_shares_keep_one_factor(tmp_path, squeeze):
+    squeeze(statistics=2**20)
     source = save_model(tmp_path / "source", "qwen2_moe", dtype=torch.float32, num_hidden_layers=1)
     check_smoothing(source, tmp_path, CAUSAL)
 

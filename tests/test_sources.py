@@ -136,11 +136,12 @@ def test_other_quantized_sources_are_refused_by_name(own_llama, run, method):
         (shutil.rmtree, "neither a folder nor a hub id"),
     ],
 )
-def test_a_damaged_source_is_named_and_leaves_nothing(own_llama, run, tmp_path, damage, message):
+def test_a_damaged_source_is_named_and_leaves_no_model(own_llama, run, tmp_path, damage, message):
     damage(own_llama)
     with pytest.raises(BitpressError, match=message):
         run(own_llama, tmp_path / "new" / "out")
-    assert not (tmp_path / "new").exists()
+    kept = [path.name for path in (tmp_path / "new" / "out").glob("*")]  # the layer before a NaN, to carry on from
+    assert kept == [".bitpress"] if "NaN" in message else not (tmp_path / "new").exists()
 
 
 def test_dead_channels_zero_groups_and_one_short_row(tmp_path, run):

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 VOCABULARY = 512
 LAYERS = 4
@@ -154,3 +154,10 @@ def logits(model):
 
 def relative_error(found, wanted):
     return ((found.float() - wanted.float()).norm() / wanted.float().norm()).item()
+
+
+def edit_tensors(folder, change):
+    """Rewrites a checkpoint of one file, which then has no index."""
+    change(tensors := {name: tensor.clone() for name, tensor in read_tensors(folder).items()})
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)

@@ -3,20 +3,39 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .errors import BitpressError, OptionError
+from .errors import BitpressError, OptionError, QualityError
 from .options import Options
-from .result import Converted, Result
+from .result import Audit, Converted, Evaluation, Forecast, Result, Verdict
 
 if TYPE_CHECKING:
-    from .api import quantize
-    from .conversion import convert
+    from .commands.check import check
+    from .commands.convert import convert
+    from .commands.evaluate import evaluate
+    from .commands.plan import plan
+    from .commands.quantize import quantize
 
 __version__ = "0.1.0"
-__all__ = ["BitpressError", "Converted", "OptionError", "Options", "Result", "convert", "quantize"]
+__all__ = [
+    "Audit",
+    "BitpressError",
+    "Converted",
+    "Evaluation",
+    "Forecast",
+    "OptionError",
+    "Options",
+    "QualityError",
+    "Result",
+    "Verdict",
+    "check",
+    "convert",
+    "evaluate",
+    "plan",
+    "quantize",
+]
 
 
 def __getattr__(name: str) -> object:
     # torch takes seconds to import, which `bitpress --help` should not pay.
-    if module := {"quantize": ".api", "convert": ".conversion"}.get(name):
-        return getattr(import_module(module, __name__), name)
+    if name in __all__:
+        return getattr(import_module(f".commands.{name}", __name__), name)
     raise AttributeError(f"module 'bitpress' has no attribute {name!r}")

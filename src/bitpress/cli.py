@@ -7,17 +7,17 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import Field, fields
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from . import __version__
-from .errors import BitpressError, OptionError, listing
-from .options import FormatName, Options, flag
-from .result import Result
+from . import __version__, summaries
+from .errors import BitpressError, OptionError, QualityError
+from .options import CHECK_OPTIONS, CONVERT_OPTIONS, EVAL_OPTIONS, FormatName, Options, flag
 
 app = typer.Typer(
     add_completion=False,
@@ -28,18 +28,21 @@ app = typer.Typer(
 
 
 Out = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")]
+Checkpoint = Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A quantized model: a hub id or a folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each result as one line of JSON.")]
 Command = Callable[..., None]
 
-_CONVERT_OPTIONS = ("max_shard_size", "revision", "overwrite", "log_level")
+POOR_QUALITY = 3
+_EXIT_CODES = {KeyboardInterrupt: 130, QualityError: POOR_QUALITY, OptionError: 2, BitpressError: 1}
 
 
-def _with_flags(options: Iterable[Field[Any]]) -> Callable[[Command], Command]:
+def _with_flags(names: Iterable[str], **helps: str) -> Callable[[Command], Command]:
     """Replace `**options` in a command's signature with one flag for each of these fields of `Options`."""
-    flags = []
-    for option in options:
+    flags, every = [], {option.name: option for option in fields(Options)}
+    for option in map(every.__getitem__, names):
         about = option.metadata
-        info = typer.Option(flag(option.name), help=about["help"], metavar=about["metavar"])
+        info = typer.Option(flag(option.name), help=helps.get(option.name, about["help"]), metavar=about["metavar"])
+        info.show_default = option.name not in helps
         info.rich_help_panel, info.case_sensitive = about["panel"], False
         kind = about["flag_type"] or option.type
         annotation = Annotated[kind, info]  # type: ignore[valid-type]
@@ -70,7 +73,7 @@ def bitpress(
 
 
 @app.command()
-@_with_flags(fields(Options))
+@_with_flags(option.name for option in fields(Options))
 def quantize(
     context: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")],
@@ -79,49 +82,118 @@ def quantize(
     **options: Any,
 ) -> None:
     """Turn a Hugging Face model into a quantized checkpoint."""
-    found = _call("quantize", context, model, out, options)
-    for result in found if isinstance(found, list) else [found]:
-        print(json.dumps(result.to_dict()) if as_json else _summary(result))
+    with _reporting(options):
+        try:
+            results = _call("quantize", context, options, model, out)
+        except QualityError as failure:
+            _print(failure.results, summaries.of_result, as_json)
+            raise
+        _print(results, summaries.of_result, as_json)
 
 
 @app.command()
-@_with_flags([option for option in fields(Options) if option.name in _CONVERT_OPTIONS])
+@_with_flags(option.name for option in fields(Options))
+def plan(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder. config.json is enough.")],
+    trial: Annotated[
+        bool, typer.Option("--trial", help="Quantize the first layer of each kind, and time that.")
+    ] = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Say what quantize would make, what it would cost and which engines would load it."""
+    with _reporting(options):
+        forecasts = _print(_call("plan", context, options, model, trial=trial), summaries.of_forecast, as_json)
+    raise typer.Exit(int(any(forecast.loads is False for forecast in forecasts)))
+
+
+@app.command("eval")
+@_with_flags(
+    EVAL_OPTIONS,
+    samples="Rows to measure on. Default: 16, or all with --protocol.",
+    data="What to measure on, in any form that quantize takes. Default: built-in text.",
+)
+def evaluate(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="The unquantized model: a hub id or a folder.")],
+    checkpoints: Annotated[list[str] | None, typer.Argument(metavar="[CHECKPOINT]...", help="Its copies.")] = None,
+    protocol: Annotated[Literal["wikitext"] | None, typer.Option(help="Measure perplexity as the papers do.")] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Measure checkpoints against their source, side by side."""
+    with _reporting(options):
+        found = _call("evaluate", context, options, source, *checkpoints or (), protocol=protocol)
+        _print(found, summaries.of_evaluation, as_json)
+    raise typer.Exit(0 if all(verdict.passed for verdict in found.checkpoints.values()) else POOR_QUALITY)
+
+
+@app.command()
+@_with_flags(CHECK_OPTIONS, engine="An engine that has to load it.")
+def check(
+    context: typer.Context,
+    checkpoint: Checkpoint,
+    source: Annotated[str | None, typer.Option(metavar="MODEL", help="The model that it was made from.")] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Audit a quantized checkpoint from any tool, without a GPU."""
+    with _reporting(options):
+        (audit,) = _print(_call("check", context, options, checkpoint, source=source), summaries.of_audit, as_json)
+    raise typer.Exit(int(not audit.passed))
+
+
+@app.command()
+@_with_flags(CONVERT_OPTIONS)
 def convert(
     context: typer.Context,
-    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A quantized model: a hub id or a folder.")],
+    checkpoint: Checkpoint,
     out: Out,
     format: Annotated[FormatName, typer.Option(help="The layout to write.", case_sensitive=False)],
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Repack a quantized checkpoint in another format, without loss."""
-    result = _call("convert", context, checkpoint, out, options | {"format": format})
-    summary = f"Wrote {result.out}: {result.linears:,} linears, from {result.source_format} to {result.format}."
-    print(json.dumps(result.to_dict()) if as_json else summary)
+    with _reporting(options):
+        _print(_call("convert", context, options, checkpoint, out, format=format), summaries.of_conversion, as_json)
 
 
-def _call(function: str, context: typer.Context, model: str, out: str, options: dict[str, Any]) -> Any:
+def _call(function: str, context: typer.Context, options: dict[str, Any], *args: str, **own: Any) -> Any:
     # Only what was typed, so that defaults do not outrank a recipe.
     sources = {name: context.get_parameter_source(name) for name in options}
     given = {name: options[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
-    try:
-        Options(**given)  # a mistake in the flags should not wait for the imports
-        return _import(function, options["log_level"])(model, out, **given)
-    except BitpressError as error:
-        if options["log_level"] == "debug":
-            raise
-        print(f"Error: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, OptionError) else 1) from None
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        raise typer.Exit(130) from None
-
-
-def _import(function: str, log_level: str) -> Callable[..., Any]:
-    if log_level != "debug":
+    Options(**given)  # a mistake in the flags should not wait for the imports
+    if options["log_level"] != "debug":
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if log_level in ("warning", "error"):
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    return _import(function)(*args, **own, **given)
+
+
+def _print(found: Any, summary: Callable[[Any], str], as_json: bool) -> list[Any]:
+    results = found if isinstance(found, list) else [found]
+    for result in results:
+        print(json.dumps(result.to_dict()) if as_json else summary(result))
+    return results
+
+
+@contextmanager
+def _reporting(options: dict[str, Any]) -> Iterator[None]:
+    """Turns a foreseeable failure into a message and an exit code."""
+    try:
+        yield
+    except (BitpressError, KeyboardInterrupt) as error:
+        stopped = isinstance(error, KeyboardInterrupt)
+        if options["log_level"] == "debug" and not (stopped or isinstance(error, QualityError)):
+            raise
+        message = "Interrupted. The same quantize command carries on from there." if stopped else str(error)
+        if options["progress"] == "json":
+            print(json.dumps({"event": "error", "message": message}), file=sys.stderr)
+        else:
+            print(message if stopped else f"Error: {message}", file=sys.stderr)
+        raise typer.Exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))) from None
+
+
+def _import(function: str) -> Callable[..., Any]:
     # The imports make a million objects that never die. Searching them for garbage costs a second.
     gc.disable()
     imported = getattr(import_module(__package__), function)
@@ -129,24 +201,6 @@ def _import(function: str, log_level: str) -> Callable[..., Any]:
     atexit.register(gc.unfreeze)  # or extension modules report their objects as leaked
     gc.enable()
     return imported
-
-
-def _summary(result: Result) -> str:
-    if result.reused:
-        return f"{result.out} already holds this output; nothing to do."
-    lines = [
-        f"Wrote {result.out}: {result.size_bytes / 1e6:,.1f} MB in {result.seconds:.1f} s "
-        f"({result.scheme}, {result.grain}, {result.method}, {result.format}).",
-        f"Quantized {result.linears:,} linears, {result.quantized_share:.1%} of the weights, "
-        f"at {result.bits_per_weight:.2f} bits each.",
-        *(f"Left ({reason}): {listing(names, 4)}" for reason, names in result.left.items()),
-    ]
-    if data := result.data:
-        lines.append(
-            f"Calibrated on {data.tokens:,} tokens in {data.rows:,} rows "
-            f"({data.rows_cut:,} cut, {data.rows_skipped:,} skipped)."
-        )
-    return "\n".join(lines)
 
 
 def main() -> None:

@@ -3,7 +3,10 @@
 Sizes follow from total memory, never from what is free just now, so that a command gives the same bytes every time.
 """
 
+import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +15,11 @@ import torch
 
 from .errors import OptionError, gist
 
+_STATUS = Path("/proc/self/status")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+CPU = torch.device("cpu")
 
 
 def choose(name: str) -> torch.device:
@@ -51,9 +58,8 @@ def batch_tokens(device: torch.device) -> int:
     return 2048 if device.type == "cpu" else 8192
 
 
-def solver_bytes(device: torch.device) -> int:
-    """Room for the matrices that are solved together. A CPU gains little from a large batch."""
-    return 32 * 2**20 if device.type == "cpu" else total_memory(device) // 32
+def logits_at_once(device: torch.device) -> int:
+    return 2**21 if device.type == "cpu" else 2**26
 
 
 @cache
@@ -62,6 +68,29 @@ def total_memory(device: torch.device) -> int:
         return torch.cuda.get_device_properties(device).total_memory
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+@contextmanager
+def capped(device: torch.device, cap: int | None) -> Iterator[None]:
+    """Torch then gives back what it has cached rather than grow past `cap`."""
+    if device.type != "cuda" or cap is None:
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.set_per_process_memory_fraction(min(before, cap / total_memory(device)), device)
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """Of the whole process, where the system tells."""
+    if device.type == "cpu":
+        found = re.search(r"VmHWM:\s*(\d+) kB", _STATUS.read_text()) if _STATUS.exists() else None
+        return int(found[1]) * 1024 if found else None
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
 
 
 def helper_thread(device: torch.device) -> ThreadPoolExecutor:

@@ -12,29 +12,29 @@ from .errors import OptionError
 from .model.linears import Linear
 
 
-def check_folder(folder: Path, out: Path, source: Path) -> None:
+def check_folder(folder: Path, out: Path, source: Path, resuming: bool) -> None:
     for other, what in ((out, "OUT, which is meant to be shared"), (source, "the source")):
         if folder.resolve().is_relative_to(other.resolve()):
             raise OptionError(f"--dump {folder} is inside {what}. Choose a folder outside it.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not resuming)):
         raise OptionError(f"--dump {folder} is not empty. Choose a new or empty folder.")
 
 
 class Dump:
-    def __init__(self, folder: Path, rows: Iterable[list[int]]) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder, self._block = folder, 0
         self._ranges: dict[str, Tensor] = {}
         self._smoothed: dict[str, Tensor] = {}
         folder.mkdir(parents=True, exist_ok=True)
+
+    def add_rows(self, rows: Iterable[list[int]]) -> None:
         if lines := [json.dumps({"input_ids": row}) + "\n" for row in rows]:
-            (folder / "token_ids.jsonl").write_text("".join(lines))
+            (self._folder / "token_ids.jsonl").write_text("".join(lines))
 
     def add_ranges(
         self, linear: Linear, weight: Tensor, input_peaks: Tensor | None = None, factor: Tensor | None = None
     ) -> None:
-        if linear.block != self._block:
-            self.save()
-            self._block = linear.block
+        self._block = linear.block
         found = {"weight_peaks": weight.abs().amax(0).float(), "input_peaks": input_peaks, "factor": factor}
         self._ranges |= {f"{linear.name}.{key}": _own(values) for key, values in found.items() if values is not None}
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 class BitpressError(Exception):
@@ -15,8 +16,17 @@ class OptionError(BitpressError, ValueError):
     """An option has a value that cannot work."""
 
 
+class QualityError(BitpressError):
+    """An output was written whole, but is further from its source than `max_kl` allows."""
+
+    def __init__(self, message: str, results: list[Any] | None = None) -> None:
+        super().__init__(message)
+        self.results = results or []
+        """One `Result` for each scheme, those that passed too."""
+
+
 @contextmanager
-def reporting_disk_errors(out: Path) -> Iterator[None]:
+def reporting_disk_errors(out: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

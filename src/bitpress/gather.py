@@ -7,16 +7,15 @@ from itertools import groupby
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .devices import batch_tokens, total_memory
 from .model.linears import Linear, Slot
+from .model.skeleton import Skeleton
 from .model.stream import Forward, hidden_states
 from .model.watch import Watch
-from .stats import SAMPLE_ROWS, Accumulator, Needs
+from .stats import Accumulator, Needs, accumulator_bytes
 
-STATISTICS_SHARE = 1 / 4  # of the device's memory; a block whose experts need more is run several times
 STARVED_BELOW = 1 / 8  # tokens for each input channel
 
 K = TypeVar("K")
@@ -54,21 +53,25 @@ class _Seen(BaseException):
 
 
 class Gathering:
-    """One block's turn. `halved` and `in_int8` are as for `Watch`. `report` is told the share that has run."""
+    """One block's turn. `in_int8` is as for `Watch`. `report` is told the share that has run.
+
+    A block whose statistics need more than `room` bytes is run several times, for a share of its experts each.
+    """
 
     def __init__(
         self,
-        model: nn.Module,
-        block: nn.Module,
+        skeleton: Skeleton,
+        index: int,
         linears: Sequence[Linear],
         device: torch.device,
         needs: Needs,
-        halved: bool,
+        room: int,
         in_int8: bool,
         report: Callable[[float], None],
     ) -> None:
-        self._model, self._block, self._linears, self._device = model, block, linears, device
-        self._needs, self._halved, self._in_int8, self._report = needs, halved, in_int8, report
+        self._model, self._block, self._halved = skeleton.model, skeleton.blocks[index], skeleton.halved
+        self._linears, self._device, self._needs, self._room = linears, device, needs, room
+        self._in_int8, self._report = in_int8, report
         self._slots: dict[Slot, list[Linear]] = {}
         # An expert's linears stay together, as smoothing one changes the others.
         for linear in sorted(linears, key=lambda linear: -1 if linear.number is None else linear.number):
@@ -116,11 +119,9 @@ class Gathering:
             yield from self._in_shares(sources, rest, part=0)
         self._report(part)
 
-    def move_on(self, twins: Sequence[Forward]) -> None:
-        """Take the quantized model's batches through the adopted weights."""
-        watch = self._watch(lambda slot, x: None, self._rounded)
-        for twin in twins:
-            self._run(twin, watch, last=True)
+    def pass_through(self, forwards: Sequence[Forward]) -> None:
+        """Gather nothing, but move the batches on to exactly where gathering would have."""
+        self._gather(forwards, [], last=True, part=1)
 
     def adopt(self, linear: Linear, weight: Tensor) -> None:
         """Give the quantized model a solved weight."""
@@ -132,16 +133,15 @@ class Gathering:
     def _in_shares(
         self, forwards: Sequence[Forward], slots: Iterable[Slot], part: float, move_on: bool = True
     ) -> Iterator[list[Group]]:
-        tokens, chunk = sum(forward.tokens for forward in forwards), batch_tokens(self._device)
+        tokens = sum(forward.tokens for forward in forwards)
         shares: list[list[Slot]] = [[]]
-        room = budget = total_memory(self._device) * STATISTICS_SHARE
+        room: float = self._room
         for _, together in groupby(slots, lambda slot: self._slots[slot][0].number):
             widths = {slot: self._slots[slot][0].shape[1] for slot in together}
-            rows = min(tokens, chunk) + min(tokens, SAMPLE_ROWS)
-            needed = sum(2 * width * rows + (4 * width**2 if tokens >= chunk else 0) for width in widths.values())
+            needed = sum(accumulator_bytes(width, tokens, self._device) for width in widths.values())
             if needed > room and shares[-1]:
                 shares.append([])
-                room = budget
+                room = self._room
             shares[-1] += widths
             room -= needed
         for share in shares:

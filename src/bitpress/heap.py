@@ -5,11 +5,11 @@ import platform
 
 import psutil
 
-SLACK = 256 * 2**20  # growth that is let pass; more than a small model's whole working set
-
 
 class Heap:
-    def __init__(self, slack: int = SLACK) -> None:
+    """`slack` is the growth that is let pass."""
+
+    def __init__(self, slack: int) -> None:
         # glibc returns large blocks to the kernel as soon as they are freed, which costs a CPU run a quarter of its
         # time. It stops once it has seen a larger one freed, of up to 32 MiB (`man mallopt`), so show it one.
         bytes(31 * 2**20)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -16,6 +16,19 @@ Method = Literal["rtn", "gptq", "awq", "smoothquant", "awq+gptq", "smoothquant+g
 FormatName = Literal["compressed-tensors", "gptq", "awq", "bitsandbytes", "modelopt", "w4afp8", "mlu", "aqlm"]
 FloatName = Literal["auto", "bfloat16", "float16", "float32"]
 LogLevel = Literal["debug", "info", "warning", "error"]
+EngineName = Literal["vllm", "sglang", "tensorrt-llm", "transformers", "vllm-mlu"]
+ProgressStyle = Literal["auto", "json"]
+Event = dict[str, Any]
+Listener = Callable[[Event], object]
+
+# What the other commands take of `Options`.
+_EVERYWHERE = ("revision", "progress", "log_level")
+CONVERT_OPTIONS = ("max_shard_size", "overwrite", *_EVERYWHERE)
+CHECK_OPTIONS = ("engine", "gpu", "tp", "ep", "trust_remote_code", *_EVERYWHERE)
+EVAL_OPTIONS = (
+    *("data", "data_field", "data_lines", "no_special_tokens", "samples", "seq_len", "seed", "tokenizer", "max_kl"),
+    *("device", "dtype", "max_memory", "max_gpu_memory", "trust_remote_code", *_EVERYWHERE),
+)
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 
@@ -138,8 +151,36 @@ class Options:
     top_k: int = _option(0, "Generation", "Sample from this many tokens; 0 is all.", metavar="N", least=0)
     repetition_penalty: float = _option(1.0, "Generation", "Above 1 discourages repeats.", least=0.01)
 
+    engine: EngineName | None = _option(
+        None, "Serving", "The engine that has to load the output. The format and group size are chosen to suit it."
+    )
+    gpu: str | None = _option(None, "Serving", "The GPU that it will run on, such as H100 or sm89.", metavar="G")
+    tp: int | None = _option(None, "Serving", "Its tensor-parallel size.", metavar="N", least=1)
+    ep: int | None = _option(None, "Serving", "Its expert-parallel size.", metavar="N", least=1)
+
+    no_eval: bool = _option(False, "Verdict", "Do not measure the output against the source.", recipe=False)
+    max_kl: float | None = _option(
+        None,
+        "Verdict",
+        "Fail a model whose KL divergence is above this. Default: 0.5 at 8 bits, 1.5 at 4, 2.5 at 3 and 4 below.",
+        metavar="KL",
+        least=0,
+        recipe=False,
+    )
+
     device: str = _option("auto", "Run", "auto, cpu, cuda:N or any other torch device.", metavar="D", recipe=False)
     dtype: FloatName = _option("auto", "Run", "The type computed in and stored. auto stores the source's.")
+    max_memory: str | int | None = _option(
+        None,
+        "Run",
+        "A cap on resident memory, such as 16GB. Default: 80% of the machine's or the container's.",
+        metavar="SIZE",
+        flag_type=str,
+        recipe=False,
+    )
+    max_gpu_memory: str | int | None = _option(
+        None, "Run", "A cap on each GPU's memory. Default: 90% of it.", metavar="SIZE", flag_type=str, recipe=False
+    )
     max_shard_size: str | int = _option("5GB", "Run", "The largest weight file.", metavar="SIZE", flag_type=str)
     revision: str | None = _option(None, "Run", "A branch, tag or commit of a hub model.", metavar="R")
     trust_remote_code: bool = _option(False, "Run", "Run the Python code that comes with the model.", recipe=False)
@@ -152,7 +193,13 @@ class Options:
         recipe=False,
     )
     overwrite: bool = _option(
-        False, "Run", "Replace an earlier bitpress output, once the new one is complete.", recipe=False
+        False,
+        "Run",
+        "Replace an earlier bitpress output once the new one is complete, or an unfinished one at once.",
+        recipe=False,
+    )
+    progress: ProgressStyle | Listener = _option(
+        "auto", "Run", "json writes one event a line to stderr.", flag_type=ProgressStyle, recipe=False
     )
     log_level: LogLevel = _option("info", "Run", "How much to say on stderr. Progress shows at info.", recipe=False)
 
@@ -178,7 +225,15 @@ class Options:
             raise OptionError("--signed-scales adds nothing to --asymmetric, which can already mirror; choose one.")
         if not 0 < self.top_p <= 1:
             raise OptionError(f"--top-p is {self.top_p}; it must be above 0 and at most 1.")
-        parse_size(self.max_shard_size)
+        if not callable(self.progress):
+            _check("progress", self.progress, ProgressStyle, None)
+        if self.tp and self.ep and self.tp % self.ep and self.ep % self.tp:
+            raise OptionError(
+                f"--tp {self.tp} and --ep {self.ep} do not share out the same GPUs; one must divide the other."
+            )
+        for name in ("max_shard_size", "max_memory", "max_gpu_memory"):
+            if (size := getattr(self, name)) is not None:
+                parse_size(size, name)
 
     @property
     def schemes(self) -> tuple[str, ...]:
@@ -208,12 +263,12 @@ def public_name(source: StrPath) -> str:
     return os.path.basename(os.path.abspath(text))  # noqa: PTH100, PTH119 (symbolic links must not be followed)
 
 
-def parse_size(size: str | int) -> int:
+def parse_size(size: str | int, option: str = "max_shard_size") -> int:
     """Bytes in `500MB`, `2.5 GiB` or `1000`."""
     found = _SIZE.fullmatch(str(size).strip().upper())
     count = int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")) if found else 0
     if count < 1:
-        raise OptionError(f"--max-shard-size is {size!r}; write a size such as 5GB or 500MB.")
+        raise OptionError(f"{flag(option)} is {size!r}; write a size such as 5GB or 500MB.")
     return count
 
 

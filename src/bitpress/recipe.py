@@ -16,6 +16,7 @@ from .schemes import Scheme, make_scheme
 
 FILE = "recipe.toml"
 MOST_BYTES = 2**20
+GROUP_SIZES = (128, 64, 32)
 
 # The options that may differ from layer to layer, and for which schemes they carry over from the rest of the run.
 _GROUPED = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8")
@@ -52,6 +53,15 @@ class Recipe:
     main: Rule
     layers: Sequence[Rule]
     """Exceptions. The first that matches a linear wins."""
+    tables: Sequence[dict[str, Any]] = ()
+    """The `[[layers]]` as they were written."""
+    largest_group: int = GROUP_SIZES[0]
+    """Where the size is ours to choose."""
+
+    def changed(self, **changes: Any) -> "Recipe":
+        """With other options. A new scheme goes without those that were meant for the old one."""
+        options = _for_scheme(self.options, changes.pop("scheme", self.options.schemes[0]), **changes)
+        return _recipe(options, self.tables)
 
     @property
     def needs_data(self) -> bool:
@@ -70,13 +80,15 @@ def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
     if given.keys() & _GRAIN:
         stored = {key: value for key, value in stored.items() if key not in _GRAIN}
     options = Options(**stored | dict(given))
-    recipes = []
-    for name in options.schemes:
-        own = options if len(options.schemes) == 1 else _for_scheme(options, name)
-        format = _format(own, name)
-        rules = [_layer_rule(own, format, layer) for layer in layers]
-        recipes.append(Recipe(own, format, _rule(own, format, ()), rules))
-    return options, recipes
+    each = [options] if len(options.schemes) == 1 else [_for_scheme(options, name) for name in options.schemes]
+    return options, [_recipe(own, layers) for own in each]
+
+
+def _recipe(options: Options, tables: Sequence[dict[str, Any]]) -> Recipe:
+    format = _format(options, options.schemes[0])
+    return Recipe(
+        options, format, _rule(options, format, ()), [_layer_rule(options, format, x) for x in tables], tables
+    )
 
 
 def write(folder: Path, recipe: Recipe, data: Sequence[str]) -> None:

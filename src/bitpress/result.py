@@ -1,6 +1,6 @@
-"""What a run tells its caller."""
+"""What the commands tell their caller."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,10 +18,35 @@ class DataUse:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
-    """A finished output."""
+class Verdict:
+    """A checkpoint against its source, on text that it was not calibrated on."""
 
-    out: Path
+    kl: float
+    """The mean divergence of its next-token distribution from the source's, in nats."""
+    top1_agreement: float
+    """How often the likeliest token is the same, from 0 to 1."""
+    perplexity: float
+    source_perplexity: float
+    tokens: int
+    data: str
+    max_kl: float
+    passed: bool
+    worst_layers: list[int]
+    layer_errors: list[float]
+    """What each layer adds to the relative error of the hidden state."""
+
+    def __str__(self) -> str:
+        return (
+            f"KL {self.kl:.4f} ({'within' if self.passed else 'ABOVE'} the limit of {self.max_kl:g}), top-1 agreement "
+            f"{self.top1_agreement:.1%}, perplexity {self.perplexity:,.2f} against {self.source_perplexity:,.2f}, on "
+            f"{self.tokens:,} tokens of {self.data}. Worst layers: {', '.join(map(str, self.worst_layers))}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What a job makes. It is known before any work."""
+
     scheme: str
     method: str
     format: str
@@ -36,6 +61,21 @@ class Result:
     size_bytes: int
     left: dict[str, list[str]]
     """The matrices left as they were, by reason."""
+
+    @property
+    def grain(self) -> str:
+        return f"groups of {self.group_size}" if self.weight_scales == "group" else f"a scale per {self.weight_scales}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Outcome):
+    """A finished output."""
+
+    out: Path
+    verdict: Verdict | None
+    """None without calibration, or with `no_eval`."""
+    worst_linears: dict[str, float]
+    """The largest relative errors. The report has them all."""
     starved: dict[str, int]
     """Linears that saw few calibration tokens or none, such as rarely chosen experts, and how many they saw."""
     data: DataUse | None
@@ -46,10 +86,14 @@ class Result:
     """What the run chose or warned of."""
     reused: bool = False
     """True when `out` already held this very output, so nothing was done."""
+    resumed_layers: int = 0
+    """Those that an earlier, interrupted run had finished."""
 
-    @property
-    def grain(self) -> str:
-        return f"groups of {self.group_size}" if self.weight_scales == "group" else f"a scale per {self.weight_scales}"
+    def held_to(self, max_kl: float | None) -> Self:
+        """Judged by another limit than the one that it was made with."""
+        if max_kl is None or self.verdict is None:
+            return self
+        return replace(self, verdict=replace(self.verdict, max_kl=max_kl, passed=self.verdict.kl <= max_kl))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"out": str(self.out)}
@@ -57,7 +101,8 @@ class Result:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         data = values["data"] and DataUse(**values["data"])
-        typed: dict[str, Any] = {"out": Path(values["out"]), "data": data}
+        verdict = values["verdict"] and Verdict(**values["verdict"])
+        typed: dict[str, Any] = {"out": Path(values["out"]), "data": data, "verdict": verdict}
         return cls(**values | typed)
 
 
@@ -76,3 +121,83 @@ class Converted:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"out": str(self.out)}
+
+
+@dataclass(frozen=True)
+class EngineFit:
+    loads: bool
+    reason: str | None
+    """What it does not load."""
+    version: str
+    """Of the engine, as its rules were read."""
+    tp_sizes: list[int]
+    """The tensor-parallel sizes at which it loads this output."""
+    remedies: list[str]
+    """The nearest options that work, as flags."""
+
+    @property
+    def objection(self) -> str:
+        remedies = f" What works: {'; or '.join(self.remedies)}." if self.remedies else ""
+        return f"does not load {self.reason}.{remedies}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast(Outcome):
+    """What `quantize` would make with the same options, and at what cost."""
+
+    tokens: int
+    """Of calibration."""
+    seconds: float
+    """For the whole command on this machine, without downloading."""
+    memory_bytes: int
+    gpu_memory_bytes: int | None
+    disk_bytes: int
+    """For the output, and for activations that do not fit in memory."""
+    download_bytes: int
+    engines: dict[str, EngineFit]
+    loads: bool | None
+    """Whether the engine that was named loads it."""
+    obstacles: list[str]
+    """What would stop the run on this machine."""
+    projection: dict[str, Any] | None
+    """The `seconds` and `gpu_memory_bytes` on as many `workers` of the `gpu` that was named, from its data sheet."""
+    trial: dict[int, dict[str, float]] | None
+    """For each layer that was tried, its `seconds` and the mean relative `error` of its linears."""
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    source_perplexity: float
+    tokens: int
+    data: str
+    checkpoints: dict[str, Verdict]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    """The tensor, layer or file."""
+    problem: str
+
+
+@dataclass(frozen=True)
+class Audit:
+    format: str | None
+    linears: int
+    faults: list[Finding]
+    notes: list[str]
+    """What could not be checked, or is worth knowing."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.faults
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"passed": self.passed}

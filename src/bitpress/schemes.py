@@ -42,6 +42,12 @@ class Scheme:
     scale_dtype: torch.dtype = torch.float32
 
     @property
+    def bits(self) -> float:
+        """Of a weight's code."""
+        grid = self.grid
+        return grid.books * grid.bits / grid.group_size if isinstance(grid, CodebookGrid) else grid.levels.bits
+
+    @property
     def static(self) -> bool:
         """Whether the activations have a scale that is measured beforehand."""
         return self.activations is not None and self.activations.spans_siblings

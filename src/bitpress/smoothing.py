@@ -15,7 +15,7 @@ from .model.folds import Fold, Probe, bias_name, divide_norm
 from .model.linears import Linear
 from .model.siblings import expert_number, in_any_expert, matrix_name
 from .model.skeleton import Skeleton
-from .plan import Plan
+from .planning import Plan
 
 READERS = 8  # experts that a shared factor is judged on
 
@@ -68,8 +68,9 @@ class Smoothing:
         divisors = self._divisors(self._role(linear.parameter), linear.number)
         return None if divisors is None else divisors[slice(*linear.rows)]
 
-    def weight(self, linear: Linear) -> Tensor:
-        return _scaled(linear.weight(self._skeleton), self.factor(linear), self.divisors(linear))
+    def weight(self, linear: Linear, rows: slice = slice(None)) -> Tensor:
+        weight, divisors = linear.weight(self._skeleton)[rows], self.divisors(linear)
+        return _scaled(weight, self.factor(linear), None if divisors is None else divisors[rows])
 
     def undo(self, linear: Linear, weight: Tensor) -> Tensor:
         """A smoothed weight as the unsmoothed model would need it."""

@@ -7,7 +7,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .devices import solver_bytes
 from .gather import Group
 from .grids import CodebookGrid, Grid, Quantized, storable
 from .methods.aqlm import Search, aqlm
@@ -16,13 +15,27 @@ from .methods.rtn import frame_of, rtn
 from .methods.smooth import importance
 from .model.linears import Linear
 from .model.siblings import in_any_expert, matrix_name
-from .plan import Plan
+from .planning import Plan
 from .progress import by_share
 from .schemes import Scheme
 from .smoothing import Smoothing
 from .stats import Statistics
 
 Solved = Iterator[tuple[Linear, Quantized]]
+
+ERROR_ROWS = 64  # at least, and up to twice as many
+
+
+def error_rows(linear: Linear) -> slice:
+    """The outputs that a linear's error is measured on. The step is odd, so as not to fall in with heads."""
+    return slice(None, None, (linear.shape[0] // ERROR_ROWS - 1) | 1 if linear.shape[0] > ERROR_ROWS else 1)
+
+
+def relative_error(exact: Tensor, solved: Quantized, inputs: Tensor | None = None) -> Tensor:
+    """Of the outputs for `inputs [token, in]`; without any, of the weights."""
+    both = torch.stack([solved.dequantize() - exact, exact.float()])
+    miss, size = (both if inputs is None or not len(inputs) else both @ inputs.T).flatten(1).norm(dim=1)
+    return (miss / size).nan_to_num(0, 0)
 
 
 def framing(plan: Plan, weight_of: Callable[[Linear], Tensor]) -> Callable[[Linear, Tensor], Tensor | None]:
@@ -44,10 +57,18 @@ def framing(plan: Plan, weight_of: Callable[[Linear], Tensor]) -> Callable[[Line
     return frame
 
 
+def with_input_factor(weight: Quantized, factor: Tensor | None) -> Quantized:
+    """For an engine that divides the input by the smoothing factor itself, and wants one even if there is none."""
+    return replace(
+        weight, input_factor=weight.scales.new_ones(weight.shape[1]) if factor is None else storable(1 / factor)
+    )
+
+
 class Solver:
-    def __init__(self, plan: Plan, smoothing: Smoothing, device: torch.device, report: Callable[[float], None]) -> None:
-        """`report` is told how many more weights are done."""
-        self._plan, self._device, self.smoothing, self._report = plan, device, smoothing, report
+    def __init__(self, plan: Plan, smoothing: Smoothing, room: int, report: Callable[[float], None]) -> None:
+        """`room` is the bytes of matrices solved together. `report` is told how many more weights are done."""
+        self._plan, self._room, self.smoothing, self._report = plan, room, smoothing, report
+        self.errors: dict[str, Tensor] = {}
         self._frame = framing(plan, smoothing.weight)
         self._peaks: dict[str, Tensor] = {}
         """The largest input of each fused matrix. Engines keep one for all experts, which covers those never chosen."""
@@ -82,7 +103,7 @@ class Solver:
                 start = 0
                 for linear in part.linears:
                     self._report(linear.count)
-                    yield linear, self._with_inputs(linear, solved[place, start : start + linear.shape[0]])
+                    yield linear, self._finished(linear, solved[place, start : start + linear.shape[0]], part)
                     start += linear.shape[0]
 
     def _fit_codebooks(self, part: Group, grid: CodebookGrid, inputs: Statistics) -> Solved:
@@ -92,7 +113,7 @@ class Solver:
         for linear in part.linears:
             weight, report = self.smoothing.weight(linear), by_share(self._report, linear.count)
             weight = weight if inputs.drift is None else aim_at_source(weight[None], inputs.drift, metric)[0]
-            yield linear, aqlm(weight, metric, grid, search, report)
+            yield linear, self._finished(linear, aqlm(weight, metric, grid, search, report), part)
             report(1)
 
     def _factorize(self, batch: list[Group], inputs: Statistics, grid: Grid) -> Metric:
@@ -133,7 +154,7 @@ class Solver:
             kinds.setdefault((self._plan.schemes[part.linears[0]], *shape), []).append(part)
         # The widest input first: its statistics are the largest, and are freed once it is solved.
         for (scheme, outputs, inputs), alike in sorted(kinds.items(), key=lambda item: -item[0][2]):
-            size = max(1, solver_bytes(self._device) // (4 * inputs * (inputs + outputs)))
+            size = max(1, self._room // (4 * inputs * (inputs + outputs)))
             yield from ((scheme, alike[start : start + size]) for start in range(0, len(alike), size))
 
     def _measure(self, parts: list[Group]) -> None:
@@ -143,16 +164,19 @@ class Solver:
             for key in map(_input_key, part.linears):
                 self._peaks[key] = torch.maximum(self._peaks.get(key, peak), peak)
 
-    def _with_inputs(self, linear: Linear, weight: Quantized) -> Quantized:
+    def _finished(self, linear: Linear, weight: Quantized, group: Group) -> Quantized:
+        """With what the engine has to know of its input."""
         scheme, peak = self._plan.schemes[linear], self._peaks.get(_input_key(linear))
+        factor = self.smoothing.factor(linear)
+        if not self._plan.options.no_eval:
+            rows, inputs = error_rows(linear), group.inputs.glimpse / (1 if factor is None else factor)
+            self.errors[linear.name] = relative_error(self.smoothing.weight(linear, rows), weight[rows], inputs)
         weight = replace(weight, input_peak=peak)
         if scheme.static:
             assert scheme.activations is not None and peak is not None
             weight = replace(weight, input_scale=scheme.activations.frame(peak.view(1, 1), peak).view(()))
         if self._plan.format.has_input_factor(scheme):
-            factor = self.smoothing.factor(linear)
-            ones = weight.scales.new_ones(linear.shape[1])
-            weight = replace(weight, input_factor=ones if factor is None else storable(1 / factor))
+            weight = with_input_factor(weight, factor)
         return weight
 
 

@@ -17,6 +17,7 @@ from .kernels.reference import strips
 # First tokens are weighted up until they make this share of the Gram matrix.
 FIRST_TOKENS_SHARE = 0.03
 OPENING_NORM = 4  # at most, in times the median
+GLIMPSE_ROWS = 32
 SAMPLE_ROWS = 384  # at most, and at least a third of that
 
 
@@ -69,6 +70,12 @@ class Statistics:
         return Statistics(gram, total, tokens, torch.cat(drifts) if drifts else None)
 
 
+def accumulator_bytes(width: int, tokens: float, device: torch.device) -> float:
+    """The most that one holds."""
+    chunk = batch_tokens(device)
+    return 2 * width * (min(tokens, chunk) + min(tokens, SAMPLE_ROWS)) + (4 * width**2 if tokens >= chunk else 0)
+
+
 class Accumulator:
     """Sums one input in chunks of a fixed length, so the result does not depend on how the rows were batched.
 
@@ -79,6 +86,8 @@ class Accumulator:
         self.width, self.device, self.needs, self.tokens = width, device, needs, 0
         self._peaks, self._sizes = torch.zeros(2, width, device=device)
         self._sample = torch.empty(0, width, dtype=torch.bfloat16, device=device)
+        self.glimpse = torch.empty(0, width, device=device)
+        """A few tokens, of length one, to measure errors on."""
         self._usual_norm: Tensor | None = None
         self._stride, self._sampled = 1, 0
         self._statistics: Statistics | None = None
@@ -93,6 +102,9 @@ class Accumulator:
 
         `openings` are first tokens with nothing after them.
         """
+        if (room := GLIMPSE_ROWS - len(self.glimpse)) and not openings:
+            seen = rows[1 :: len(rows) // room | 1][:room].float()
+            self.glimpse = torch.cat([self.glimpse, torch.nn.functional.normalize(seen)])
         if self.needs.ranges:
             self._add_ranges(rows, typical=not (openings and self._sampled))
         if not self.needs.gram:

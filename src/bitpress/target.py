@@ -1,35 +1,56 @@
 """One output's tensors on their way to disk. A thread writes them while the next are computed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from .checkpoint.journal import COPIES, Journal
 from .checkpoint.shards import ShardWriter
 from .checkpoint.source import is_sound
 from .devices import helper_thread
 from .dump import Dump
 from .errors import BitpressError
+from .formats.reader import QuantizedTensors
 from .grids import Quantized
 from .model.linears import Linear
 from .model.siblings import matrix_name
-from .options import parse_size
-from .plan import Plan
+from .planning import Plan
+from .result import Verdict
 
 WRITE_BYTES = 16 * 2**20  # of small tensors, handed to the thread together
 
 
+@dataclass
+class Record:
+    """What was learned of one layer, or of all. It is kept in the journal. The keys are the names of linears."""
+
+    tensors: int = 0
+    tokens: dict[str, int] = field(default_factory=dict)
+    """Of experts."""
+    starved: dict[str, int] = field(default_factory=dict)
+    errors: dict[str, Any] = field(default_factory=dict)
+    summaries: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
 class Target:
-    def __init__(self, plan: Plan, folder: Path, dump: Dump | None, device: torch.device) -> None:
-        self.plan, self.dump = plan, dump
-        self.starved: dict[str, int] = {}
-        self.summaries: dict[str, Any] = {}
-        self._writer = ShardWriter(folder, plan.layout, parse_size(plan.options.max_shard_size))
+    def __init__(
+        self, plan: Plan, writer: ShardWriter, journal: Journal, dump: Dump | None, device: torch.device
+    ) -> None:
+        self.plan, self.dump, self.record = plan, dump, Record()
+        self._writer, self._journal = writer, journal
+        self.pending = {COPIES, *plan.layers} - journal.layers()
+        """What no earlier run has finished."""
+        self.resumed = len(plan.layers - self.pending)
+        self.verdict: Verdict | None = None
         self._thread = helper_thread(device)
-        self._writing: Future[None] | None = None
+        self._writing: list[Future[None]] = []
+        self._committing: list[Future[None]] = []
         self._waiting: dict[str, Tensor] = {}
         self._waiting_bytes = 0
         self._siblings: dict[str, dict[Linear, dict[str, Tensor]]] = {}
@@ -38,14 +59,24 @@ class Target:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        with self._thread:
+        with self._thread:  # which finishes what it was given, so that an interrupted run keeps its last layer
             if error is None:
-                self.flush()
-                self._writer.finish()
+                self.close()
+
+    def close(self) -> None:
+        """Wait until all is on disk and in the journal."""
+        self.flush()
+        _wait(self._committing)
+
+    @cached_property
+    def saved(self) -> QuantizedTensors:
+        """What is on disk after a `flush`."""
+        return _Saved(self.plan, self._writer)
 
     def put(self, linear: Linear, weight: Quantized) -> None:
         plan, matrix = self.plan, matrix_name(linear.name)
-        self.summaries[linear.name] = plan.format.summary(weight)
+        if (summary := plan.format.summary(weight)) is not None:
+            self.record.summaries[linear.name] = summary
         siblings = self._siblings.setdefault(matrix, {})
         siblings[linear] = plan.format.encode(weight, plan.schemes[linear], plan.dtype)
         if len(siblings) == len(plan.siblings[matrix]):
@@ -60,17 +91,48 @@ class Target:
         for name, tensor in tensors.items():
             self._waiting[name] = tensor.to(self.plan.layout[name].dtype) if tensor.is_floating_point() else tensor
             self._waiting_bytes += self.plan.layout[name].nbytes
+        self.record.tensors += len(tensors)
         if self._waiting_bytes >= WRITE_BYTES:
             self._hand_over()
 
-    def flush(self) -> None:
+    def commit(self, layer: int, part: int = 0, parts: int = 1) -> None:
+        """All of `layer` has been given, or all of this rank's `part`. Once that is on disk, it is never redone."""
+        if self.dump:
+            self.dump.save()
+        record, self.record = self.record, Record()
+        if record.errors:
+            errors = torch.stack(list(record.errors.values())).tolist()
+            record.errors = {name: round(error, 6) for name, error in zip(record.errors, errors, strict=True)}
         self._hand_over()
-        self._hand_over()  # waits for the one before
+        _wait(self._committing)
+        written = self._writing[-1]
+
+        def note_down() -> None:
+            written.result()
+            self._writer.sync()
+            self._journal.record(layer, vars(record), part, parts)
+
+        self._committing.append(self._thread.submit(note_down))
+
+    def flush(self) -> None:
+        if self._waiting:
+            self._hand_over()
+        _wait(self._writing)
+
+    def whole_record(self) -> Record:
+        """Of every layer, once the last is on disk."""
+        whole = Record()
+        for values in self._journal.records():
+            whole.tensors += values.pop("tensors")
+            whole.warnings += values.pop("warnings")
+            for key, by_name in values.items():
+                getattr(whole, key).update(by_name)
+        self._writer.finish(whole.tensors)
+        return whole
 
     def _hand_over(self) -> None:
-        if self._writing is not None:
-            self._writing.result()
-        self._writing = self._thread.submit(self._write, self._waiting)
+        _wait(self._writing)
+        self._writing.append(self._thread.submit(self._write, self._waiting))
         self._waiting, self._waiting_bytes = {}, 0
 
     def _write(self, tensors: dict[str, Tensor]) -> None:
@@ -79,3 +141,17 @@ class Target:
                 raise BitpressError(f"{name} overflows in {tensor.dtype}. Use --dtype bfloat16 or float32.")
         self._writer.write(tensors)
         tensors.clear()
+
+
+class _Saved(QuantizedTensors):
+    def __init__(self, plan: Plan, writer: ShardWriter) -> None:
+        self.specs, self._writer = plan.layout, writer
+        super().__init__(plan.format.config(plan.contents))
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        return self._writer.read(names)
+
+
+def _wait(futures: list[Future[None]]) -> None:
+    while futures:
+        futures.pop(0).result()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .errors import BitpressError, gist
-from .grids import Quantized, storable
+from .grids import Quantized, in_either_half, storable
 from .model.linears import Linear
 from .model.stream import Call, hidden_states
 from .model.watch import Watch
@@ -57,7 +57,7 @@ class Tuning:
         least, best = self._held_out_loss(held), {key: shift.clone() for key, shift in self._shifts.items()}
         for epoch in range(EPOCHS):
             for step, example in enumerate(training, 1):
-                with torch.enable_grad(), self.applied():
+                with torch.enable_grad(), self._applied():
                     _differentiate(self._loss(*example), list(self._shifts.values()))
                 example[0].shelf.put_away()
                 optimizer.step()
@@ -74,7 +74,7 @@ class Tuning:
         """Rounded to what can be stored."""
 
         def stored(weight: Quantized) -> Quantized:
-            codebooks = None if weight.codebooks is None else weight.codebooks.bfloat16().half().float()
+            codebooks = None if weight.codebooks is None else in_either_half(weight.codebooks)
             return replace(weight, scales=storable(weight.scales.abs()).copysign(weight.scales), codebooks=codebooks)
 
         return {
@@ -86,7 +86,7 @@ class Tuning:
         return {key: self._value(key) for key in self._start if isinstance(key, str)}
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def _applied(self) -> Iterator[None]:
         """Meanwhile the block is the quantized one."""
         values = self.norms() | self._fixed
         for linear in self._solved:
@@ -101,7 +101,7 @@ class Tuning:
 
         put({name: tensor.to(originals[name].dtype) for name, tensor in values.items()})
         try:
-            with Watch(self._model, (), lambda slot, x: None):
+            with Watch(self._model, ()):
                 yield
         finally:
             put(originals)
@@ -122,7 +122,7 @@ class Tuning:
         return start + shift if isinstance(key, tuple) and key[1] == "codebooks" else start * (1 + shift)
 
     def _held_out_loss(self, held: Sequence[Example]) -> float:
-        with self.applied():
+        with self._applied():
             return sum(self._loss(*example).item() for example in held)
 
     def _loss(self, call: Call, target: Callable[[], Tensor]) -> Tensor:

@@ -4,7 +4,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
+from functools import cached_property
+from itertools import chain, groupby, islice
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from ..options import Options
 from ..progress import Progress
 from ..result import DataUse
 from .generate import answer
+from .held_out import HeldOut, held_out, lengths_held
 from .sampling import Sampler
 from .sources import DataSource
-from .tokens import Encoder, Tokens
+from .tokens import DEFAULT_LENGTH, Encoder, Tokens
 
 OPENINGS_SHARE, MOST_OPENINGS = 1 / 16, 8192
 FAST_SHARE = 1 / 8
@@ -31,6 +33,7 @@ class Calibration:
     skipped: int = 0
     sources: list[dict[str, str]] = field(default_factory=list)
     """What may be recorded of the data: kind, base name and hash."""
+    held: HeldOut | None = None
 
     def use(self) -> DataUse | None:
         tokens = sum(len(row.ids) for row in self.rows)
@@ -39,26 +42,17 @@ class Calibration:
     def digest(self) -> str:
         return _digest(self.rows)
 
-    def batches(self, most_tokens: int) -> list[Tensor]:
-        """Only rows of equal length share a batch, so there is no padding to compute or to keep out of statistics."""
-        ordered = sorted((row.ids for row in self.rows), key=len, reverse=True)
-        return [
-            batch
-            for length, rows in groupby(ordered, len)
-            for batch in torch.tensor(list(rows)).split(max(1, most_tokens // length))
-        ]
-
-    def openings(self, most_tokens: int) -> list[Tensor]:
-        """Batches of one-token rows, with the commonest tokens, unless all rows begin with the same one.
+    @cached_property
+    def opening_tokens(self) -> list[int]:
+        """The commonest tokens, to be run as rows of their own, unless all rows begin with the same one.
 
         With no BOS, a model builds its attention sink from whichever token comes first, and where that fails the whole
         row is lost. The rows alone show it only a few such tokens.
         """
-        counts = Counter(token for row in self.rows for token in row.ids)
-        wanted = min(int(counts.total() * OPENINGS_SHARE), MOST_OPENINGS)
-        if len({row.ids[0] for row in self.rows}) < 2 or not wanted:
+        if len({row.ids[0] for row in self.rows}) < 2:
             return []
-        return list(torch.tensor([[token] for token, _ in counts.most_common(wanted)]).split(most_tokens))
+        counts = Counter(chain.from_iterable(row.ids for row in self.rows))
+        return [token for token, _ in counts.most_common(min(int(counts.total() * OPENINGS_SHARE), MOST_OPENINGS))]
 
     def with_answers(
         self, skeleton: Skeleton, options: Options, device: torch.device, progress: Progress
@@ -69,7 +63,9 @@ class Calibration:
         return replace(self, rows=[Tokens(ids, row.cut) for ids, row in zip(extended, self.rows, strict=True)])
 
 
-def prepare(sources: Sequence[DataSource], skeleton: Skeleton, options: Options, progress: Progress) -> Calibration:
+def prepare(
+    sources: Sequence[DataSource], skeleton: Skeleton, options: Options, progress: Progress, hold_out: bool = True
+) -> Calibration:
     if not sources:
         return Calibration()
     context = skeleton.context and skeleton.context - options.generate
@@ -78,14 +74,36 @@ def prepare(sources: Sequence[DataSource], skeleton: Skeleton, options: Options,
     progress.phase("Reading the calibration data")
     encoder = Encoder(skeleton.source.location, skeleton.vocabulary, context, options, progress)
     samplers = [Sampler(source, encoder, options, progress) for source in sources]
-    rows = list(islice(_in_turn([sampler.draw() for sampler in samplers]), options.samples))
+    stream = _in_turn([sampler.draw() for sampler in samplers])
+    drawn = list(islice(stream, options.samples))
     for sampler in samplers:
         sampler.finish()
     records = [
-        {"kind": source.kind, "name": source.name, "sha256": source.digest() or _digest(rows)} for source in sources
+        {"kind": source.kind, "name": source.name, "sha256": source.digest() or _digest(drawn)} for source in sources
     ]
     skipped = sum(sampler.skipped for sampler in samplers)
-    return Calibration(_fewer(rows, options.generate) if options.effort == "fast" else rows, skipped, records)
+    rows = _fewer(drawn, options.generate) if options.effort == "fast" else drawn
+    if options.no_eval or not hold_out:
+        return Calibration(rows, skipped, records)
+    return Calibration(rows, skipped, records, held_out(rows, chain(drawn, stream), encoder, options.generate))
+
+
+def assumed(skeleton: Skeleton, options: Options) -> Calibration:
+    """Blank rows of the sizes that the options allow, to plan with."""
+    length = min(filter(None, [options.seq_len or DEFAULT_LENGTH, skeleton.context]))
+    rows = [Tokens([0] * length)] * options.samples
+    rows = _fewer(rows, options.generate) if options.effort == "fast" else rows
+    held = [[0] * min(count, length) for count in lengths_held(sum(len(row.ids) for row in rows))]
+    return Calibration(rows, held=None if options.no_eval else HeldOut(held, ""))
+
+
+def in_batches(rows: Sequence[list[int]], most_tokens: int) -> list[Tensor]:
+    """Only rows of equal length share a batch, so there is no padding to compute or to keep out of statistics."""
+    return [
+        batch
+        for length, alike in groupby(sorted(rows, key=len, reverse=True), len)
+        for batch in torch.tensor(list(alike)).split(max(1, most_tokens // length))
+    ]
 
 
 def _in_turn(streams: list[Iterator[Tokens]]) -> Iterator[Tokens]:

@@ -15,6 +15,7 @@ from .tokens import Encoder, Tokens
 T = TypeVar("T")
 
 BAD_SHARE = 0.01
+UNUSED = 32  # rows beyond those asked for, to judge the result on
 HOPELESS = 1000  # so many bad rows before the first good one, and the rest of the file is not read
 PASSAGE_CHARACTERS_PER_TOKEN = 6  # more than text has, so that a passage fills a row
 
@@ -43,7 +44,7 @@ class Sampler:
             )
             return self._windows(_passages((text + "\n\n" for text in texts), self._passage_length()))
         spare = self._options.samples // 10 + 1  # for rows that prove bad only when they are tokenized
-        chosen = [item for _, item in self._reservoir(self._rows(), self._options.samples + spare)]
+        chosen = [item for _, item in self._reservoir(self._rows(), self._options.samples + spare + UNUSED)]
         self._check()
         if not chosen:
             raise self._no_rows()
@@ -58,6 +59,8 @@ class Sampler:
     def _rows(self) -> Iterator[tuple[str, Row]]:
         for where, value in self._source.records():
             self._seen += 1
+            if not self._seen % 1024:
+                self._progress.advance()
             self._last_is_bad = False
             try:
                 row = interpret(value, self._options.data_field if self._source.kind != "built-in" else None)
@@ -87,7 +90,9 @@ class Sampler:
     def _windows(self, passages: Iterable[str]) -> Iterator[Tokens]:
         in_order = [text for _, text in sorted(self._reservoir(passages, self._options.samples))]
         try:
-            windows = list(self._encoder.windows(in_order)) if any(map(str.strip, in_order)) else []
+            windows = (
+                list(self._encoder.windows(in_order, self._encoder.length)) if any(map(str.strip, in_order)) else []
+            )
         except BadRow as problem:
             raise BitpressError(f"{self._source.label}: {problem}") from None
         if not windows:

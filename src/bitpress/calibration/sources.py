@@ -105,6 +105,16 @@ def _named(item: StrPath, options: Options) -> DataSource:
     return DataSource("named", public, label, records, path=folder if folder.is_dir() else None)
 
 
+def reserve() -> str:
+    """Text that no run calibrates on."""
+    return (_BUILTIN / "reserve.txt").read_text(encoding="utf-8")
+
+
+def wikitext_test() -> DataSource:
+    arguments = SHORT_NAMES["wikitext2"][0] | {"split": "test"}
+    return DataSource("named", "wikitext2", "wikitext2", partial(_dataset_records, "wikitext2", arguments, False))
+
+
 def _builtin_records() -> Iterator[Record]:
     for path in sorted(_BUILTIN.glob("*.jsonl")):
         yield from files.json_rows(path, None)

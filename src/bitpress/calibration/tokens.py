@@ -16,6 +16,10 @@ DEFAULT_LENGTH = 2048
 CHARACTERS_PER_TOKEN_AT_MOST = 64  # so that a huge row is not tokenized to the end only to be cut
 
 
+class NoTokenizer(BitpressError):
+    """Text was given, and there is nothing to turn it into tokens."""
+
+
 @dataclass(frozen=True)
 class Tokens:
     ids: list[int]
@@ -42,12 +46,18 @@ class Encoder:
         lead = ids[:1] if len(body) < len(ids) else self._lead
         return self._checked(lead + body if special else body, self.length)
 
-    def windows(self, passages: Sequence[str]) -> Iterator[Tokens]:
+    def windows(self, passages: Sequence[str], length: int) -> Iterator[Tokens]:
         """Consecutive rows of a running text. Only the last may be short."""
         ids = [token for passage in self._tokenize(passages, False) for token in passage]
-        lead = [] if self._options.no_special_tokens or self.length == 1 else self._lead
-        for start in range(0, len(ids), self.length - len(lead)):
-            yield self._checked(lead + ids[start : start + self.length - len(lead)], None)
+        lead = [] if self._options.no_special_tokens or length == 1 else self._lead
+        for start in range(0, len(ids), length - len(lead)):
+            yield self._checked(lead + ids[start : start + length - len(lead)], None)
+
+    def whole(self, text: str) -> Iterator[Tokens]:
+        """Full rows of a text that is tokenized in one call, with the tokenizer's own defaults."""
+        (ids,) = self._tokenize([text], True)
+        for start in range(0, len(ids) - self.length + 1, self.length):
+            yield self._checked(ids[start : start + self.length], None)
 
     def render(self, chat: Chat) -> str:
         messages = chat.messages
@@ -135,10 +145,10 @@ class Encoder:
         except BitpressError:
             raise
         except Exception as error:
-            raise BitpressError(
+            raise NoTokenizer(
                 f"The tokenizer of {self._location.name} does not load ({gist(error)}). {remedy}"
             ) from error
         # With no tokenizer files, transformers makes an empty one of the model's usual class.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise BitpressError(f"{self._location.name} has no tokenizer files. {remedy}")
+            raise NoTokenizer(f"{self._location.name} has no tokenizer files. {remedy}")
         return tokenizer

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ..options import Options, flag
-from ..result import Converted, Result
+from ..result import Converted, Result, Verdict
 from .location import Location
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
@@ -19,6 +19,7 @@ def model_card(source: Location, recipe: Mapping[str, Any], data: Sequence[Mappi
         f"# Quantized to {result.scheme} with bitpress",
         f"{result.quantized_share:.1%} of the weights are quantized with {result.method.upper()}, {result.grain}, at "
         f"{result.bits_per_weight:.2f} bits each, in the {result.format} format. The source's licence applies.",
+        *_verdict(result.verdict),
         _engines(result.engines),
         _verbatim(_command(source, recipe, data)),
     ]
@@ -53,6 +54,13 @@ def _card(source: Location, format: str, parts: list[str], caution: str) -> str:
     if body.strip():
         parts += ["---", f"The source model's card follows. {caution}", body]
     return "\n\n".join(parts).rstrip("\n") + "\n"
+
+
+def _verdict(verdict: Verdict | None) -> list[str]:
+    if verdict is None:
+        return []
+    failed = [] if verdict.passed else ["> **This model failed its quality check. Do not use it as it is.**"]
+    return [*failed, f"{verdict} `bitpress_report.html` has more."]
 
 
 def _engines(engines: Mapping[str, str | None]) -> str:

@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import file_exists, parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -31,12 +31,12 @@ _STALE = (
     "recipe.toml",
     "smooth_info.json",
     "bitpress.json",
+    "bitpress_report.*",
 )
 
 
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+class NoWeights(BitpressError):
+    """Weight files are absent, as opposed to damaged."""
 
 
 @dataclass(frozen=True)
@@ -46,22 +46,40 @@ class Location:
     """The hub id, or the folder's base name."""
     commit: str | None
     """Set for a hub model."""
+    downloads: bool = True
+    """Whether weights may be fetched."""
 
     def weight_files(self) -> tuple[list[Path], dict[str, str]]:
-        """The weight files, downloaded if need be, and the index's map from tensor to file if there is an index."""
+        """The weight files, which may still be on the hub, and the index's map from tensor to file if there is one."""
         for name in _WEIGHTS:
-            indexed = name.endswith(".json")
-            if not indexed:
-                self._download([name])
-            if not (self.folder / name).exists():
-                continue
-            if not indexed:
-                return [self.folder / name], {}
-            index = _weight_map(self.folder / name)
-            shards = sorted(set(index.values()))
-            self._download(shards)
-            return [self.folder / shard for shard in shards], index
-        raise BitpressError(f"{self.name} has no weights: expected one of {', '.join(_WEIGHTS)}.")
+            if not name.endswith(".json"):
+                if (self.folder / name).exists() or self._is_on_hub(name):
+                    return [self.folder / name], {}
+            elif (self.folder / name).exists():
+                index = _weight_map(self.folder / name)
+                return [self.folder / shard for shard in sorted(set(index.values()))], index
+        offline = " Check that the hub can be reached." if self.commit else ""
+        raise NoWeights(f"{self.name} has no weights: expected one of {', '.join(_WEIGHTS)}.{offline}")
+
+    def fetch(self, paths: Iterable[Path], report: Callable[[float], None] = lambda _: None) -> None:
+        """See that these files are here. `report` is told how many bytes have come."""
+        missing = [path for path in paths if not path.is_file()]
+        if missing and self.commit and self.downloads:
+            names = [path.relative_to(self.folder).as_posix() for path in missing]
+            _snapshot(self.name, self.commit, allow_patterns=names, tqdm_class=_reporting(report))
+        if lost := next((path for path in missing if not path.is_file()), None):
+            raise NoWeights(f"The shard {lost} is missing. Download it again.")
+
+    def header_on_hub(self, path: Path) -> dict[str, tuple[list[int], str]] | None:
+        """The shapes and types in a safetensors file that is not here yet, if the hub will tell."""
+        if not self.commit or path.is_file() or path.suffix != ".safetensors":
+            return None
+        name = path.relative_to(self.folder).as_posix()
+        try:
+            found = parse_safetensors_file_metadata(self.name, name, revision=self.commit)
+        except Exception:  # downloading it will say what is wrong
+            return None
+        return {key: (tensor.shape, tensor.dtype) for key, tensor in found.tensors.items()}
 
     def side_files(self, private: Collection[Path]) -> list[str]:
         """What the output should carry over unchanged. `private` files, resolved, stay behind wherever they lie."""
@@ -73,9 +91,11 @@ class Location:
             and not any(path.resolve().is_relative_to(hidden) for hidden in private)
         ]
 
-    def _download(self, names: list[str]) -> None:
-        if self.commit and not all((self.folder / name).exists() for name in names):
-            _snapshot(self.name, self.commit, allow_patterns=names)
+    def _is_on_hub(self, name: str) -> bool:
+        try:
+            return bool(self.commit) and file_exists(self.name, name, revision=self.commit)
+        except Exception:  # offline
+            return False
 
 
 def locate(model: StrPath, revision: str | None) -> Location:
@@ -88,7 +108,7 @@ def locate(model: StrPath, revision: str | None) -> Location:
     if folder.exists():
         raise BitpressError(f"{model} is a file. Give the folder that holds config.json and the weights.")
     name = os.fspath(model)
-    folder = _snapshot(name, revision, ignore_patterns=[*_OTHER_WEIGHTS, ".*/*"], tqdm_class=_NoBar)
+    folder = _snapshot(name, revision, ignore_patterns=[*_OTHER_WEIGHTS, ".*/*"], tqdm_class=_reporting(lambda _: None))
     return Location(folder, name, commit=folder.name)
 
 
@@ -124,6 +144,22 @@ def _snapshot(name: str, revision: str | None, **options: Any) -> Path:
             f"{name} is not a folder here, and could not be fetched from the hub. Check the name, the revision and "
             f"the network, and run `hf auth login` if the model is gated. The hub client said: {gist(error)}"
         ) from error
+
+
+def _reporting(report: Callable[[float], None]) -> type[tqdm]:
+    """The hub client's progress bar, which shows nothing and passes its count of bytes on."""
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+            self.counts_bytes, self.count = kwargs.get("unit") == "B", 0.0
+
+        def update(self, n: float | None = 1) -> None:
+            if self.counts_bytes:
+                self.count += n or 0
+                report(self.count)
+
+    return Bar
 
 
 def _weight_map(index: Path) -> dict[str, str]:

@@ -1,8 +1,8 @@
 """The output folder, which at every moment is either loadable and whole or plainly not a model.
 
-A run writes into `OUT/.bitpress/partial`. Renaming that to `ready` commits it; its files then move up into OUT with
-config.json last, and if that is interrupted the next run finishes the move. `bitpress.json` lists an output's files,
-which is how we know what we may delete.
+A run writes into `OUT/.bitpress/partial`, with a journal of the layers that are done. Renaming that to `ready` commits
+it; its files then move up into OUT with config.json last, and if that is interrupted the next run finishes the move.
+`bitpress.json` lists an output's files, which is how we know what we may delete.
 """
 
 import json
@@ -11,15 +11,18 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ..display import size
 from ..errors import BitpressError, listing
+from .changes import changes
+from .journal import Journal, Json
 from .location import files_in, read_json
+from .shards import ShardWriter
 
 MANIFEST = "bitpress.json"
-MANIFEST_VERSION = 1
+FORMAT_VERSION = 1
 _WORK = ".bitpress"
 
 
@@ -27,47 +30,75 @@ class Output:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.staging = folder / _WORK / "partial"
+        self.journal = Journal(self.staging / ".journal")
         self._ready = folder / _WORK / "ready"
 
-    def finished(self, fingerprint: str) -> dict[str, Any] | None:
+    def finished(self, job: Json) -> Json | None:
         """The manifest, if the folder holds the whole output of this very job."""
         manifest = self._manifest()
-        if manifest is None or manifest.get("fingerprint") != fingerprint:
+        if manifest is None or changes(manifest, job):
             return None
-        paths = {self.folder / name: size for name, size in manifest["files"].items()}
-        intact = all(
-            path.is_file() and (path.suffix != ".safetensors" or path.stat().st_size == size)
-            for path, size in paths.items()
-        )
+        paths = {self.folder / name: count for name, count in manifest["files"].items()}
+        intact = all(path.is_file() and count in (None, path.stat().st_size) for path, count in paths.items())
         return manifest if intact else None
 
-    def begin(self, needed_bytes: int, overwrite: bool, source: Path, side_files: Sequence[str]) -> None:
-        """Start the new output with the `side_files` of the `source` folder."""
-        if self._manifest() is not None and not overwrite:
+    def unfinished(self, job: Json) -> Json | None:
+        """The record of an earlier run of this very job, if it left work to carry on with."""
+        earlier = self.journal.job()
+        return earlier if earlier and not changes(earlier, job) else None
+
+    def begin(self, job: Json, writer: ShardWriter, overwrite: bool) -> None:
+        """Carry on with `job` if that is what the staging folder holds, and otherwise start it."""
+        if (manifest := self._manifest()) and not overwrite and not self.finished(job):
             raise BitpressError(
-                f"{self.folder} holds an earlier output that differs from this one in its source, data, options or "
-                "files. Choose another folder, or pass --overwrite."
+                f"{self.folder} holds an earlier output, and {'; '.join(changes(manifest, job)) or 'it is damaged'}. "
+                "Choose another folder, or pass --overwrite."
             )
         self._refuse_foreign_files()
-        needed_bytes += sum((source / name).stat().st_size for name in side_files)
+        if (earlier := self.journal.job()) and (differences := changes(earlier, job)) and not overwrite:
+            raise BitpressError(
+                f"{self.folder} holds an unfinished run, but {'; '.join(differences)}. To carry on, repeat that run's "
+                "command. To start over, pass --overwrite."
+            )
+        if not (self.unfinished(job) and writer.exists()):
+            self._discard()
+            self.staging.mkdir()
+            writer.create()
+        self.journal.start({"version": FORMAT_VERSION, **job})
+
+    def written_bytes(self) -> int:
+        return sum(512 * getattr(path.stat(), "st_blocks", 0) for path in self.staging.glob("*.safetensors"))
+
+    def check_room(self, needed_bytes: int) -> None:
         if needed_bytes > (free := shutil.disk_usage(self.folder).free):
             raise BitpressError(
-                f"The output needs {needed_bytes / 1e6:,.1f} MB, but the disk of {self.folder} has "
-                f"{free / 1e6:,.1f} MB free. Make room, or choose another folder."
+                f"The output needs {size(needed_bytes)}, but the disk of {self.folder} has {size(free)} free. "
+                "Make room, or choose another folder."
             )
-        self.staging.mkdir()
-        for name in side_files:
+
+    def copy_files(self, source: Path, names: Sequence[str]) -> None:
+        for name in names:
             (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, self.staging / name)
 
-    def publish(self, manifest: dict[str, Any]) -> None:
-        sizes = {name: (self.staging / name).stat().st_size for name in files_in(self.staging)}
-        write_json(self.staging / MANIFEST, {"version": MANIFEST_VERSION, **manifest, "files": sizes})
+    def publish(self, manifest: Json) -> None:
+        paths = {name: self.staging / name for name in files_in(self.staging) if name != MANIFEST}
+        sizes = {name: path.stat().st_size if path.suffix == ".safetensors" else None for name, path in paths.items()}
+        write_json(self.staging / MANIFEST, {"version": FORMAT_VERSION, **manifest, "files": sizes})
         for name in [*sizes, MANIFEST]:
             with (self.staging / name).open("r+b") as file:
                 os.fsync(file.fileno())
         self.staging.rename(self._ready)
         self._promote()
+
+    def _discard(self) -> None:
+        self.journal.discard()
+        shutil.rmtree(self.staging, ignore_errors=True)
+
+    def _keep_only_work(self) -> None:
+        """An unfinished run is worth its place once it has done a layer."""
+        if not self.journal.job():
+            self._discard()
 
     def _promote(self) -> None:
         """Move `ready` into place. Any step can be repeated."""
@@ -83,11 +114,11 @@ class Output:
             (self._ready / name).replace(self.folder / name)
         shutil.rmtree(self._ready)
 
-    def _manifest(self) -> dict[str, Any] | None:
+    def _manifest(self) -> Json | None:
         if not (self.folder / MANIFEST).is_file():
             return None
         manifest = read_json(self.folder / MANIFEST)
-        if manifest.get("version") != MANIFEST_VERSION or not isinstance(manifest.get("files"), dict):
+        if manifest.get("version") != FORMAT_VERSION or not isinstance(manifest.get("files"), dict):
             raise BitpressError(
                 f"{self.folder / MANIFEST} was not written by this version of bitpress. Choose another folder."
             )
@@ -105,7 +136,7 @@ class Output:
 
 @contextmanager
 def claim(folder: Path, source: Path) -> Iterator[Output]:
-    """Take `folder` for one run. Whatever is not published by the end is removed."""
+    """Take `folder` for one run. What is not published by the end stays only if it can be resumed."""
     resolved, source = folder.resolve(), source.resolve()
     if resolved.is_relative_to(source) or source.is_relative_to(resolved):
         raise BitpressError(f"{folder} overlaps the source, which is never changed. Choose a folder outside it.")
@@ -121,8 +152,7 @@ def claim(folder: Path, source: Path) -> Iterator[Output]:
         except Timeout:
             raise BitpressError(f"Another run is writing {folder}. Wait for it, or choose another folder.") from None
         undo.callback((work / "lock").unlink, missing_ok=True)
-        undo.callback(shutil.rmtree, output.staging, ignore_errors=True)
-        shutil.rmtree(output.staging, ignore_errors=True)  # left by a run that was killed
+        undo.callback(output._keep_only_work)
         if output._ready.exists():
             output._promote()
         if output._manifest() is None:

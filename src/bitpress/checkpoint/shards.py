@@ -1,13 +1,14 @@
 """Writes safetensors shards as the tensors come.
 
 Every name, shape and type is known before the first is computed, so each tensor has its place in a file from the
-start and none has to wait in memory for the rest of its shard.
+start. None has to wait in memory for the rest of its shard, and a run that stops can fill in the rest later.
 """
 
 import json
+import os
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -18,31 +19,70 @@ from . import SAFETENSORS_TYPES, Spec
 
 class ShardWriter:
     def __init__(self, folder: Path, layout: Mapping[str, Spec], max_bytes: int) -> None:
+        self._folder = folder
         self._places: dict[str, tuple[Path, int, Spec]] = {}
+        self._files: dict[Path, tuple[bytes, int]] = {}
+        """The header and the size of each."""
+        self._written: set[str] = set()
+        self._unsynced: set[Path] = set()
         shards = _split(layout, max_bytes)
         for number, shard in enumerate(shards, 1):
             name = f"model-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else "model"
-            self._begin(folder / f"{name}.safetensors", shard)
+            self._lay_out(folder / f"{name}.safetensors", shard)
+
+    def create(self) -> None:
+        """The files, with holes where the tensors go."""
+        for path, (header, size) in self._files.items():
+            path.write_bytes(header)
+            os.truncate(path, size)
         index = {
-            "metadata": {"total_size": sum(spec.nbytes for spec in layout.values())},
+            "metadata": {"total_size": sum(spec.nbytes for *_, spec in self._places.values())},
             "weight_map": {name: path.name for name, (path, _, _) in sorted(self._places.items())},
         }
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        (self._folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+    def exists(self) -> bool:
+        """Whether an earlier run has created these very files."""
+        for path, (header, size) in self._files.items():
+            if not path.is_file() or path.stat().st_size != size:
+                return False
+            with path.open("rb") as file:
+                if file.read(len(header)) != header:
+                    return False
+        return True
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            path, offset, spec = self._places.pop(name)
-            if spec != (tensor.shape, tensor.dtype):
-                raise AssertionError(f"{name} was planned as {spec}, not {tensor.shape} {tensor.dtype}")
+            path, offset, spec = self._places[name]
+            if spec != (tensor.shape, tensor.dtype) or name in self._written:
+                raise AssertionError(f"{name} was planned once as {spec}, not as {tensor.shape} {tensor.dtype}")
             with path.open("r+b") as file:
                 file.seek(offset)
-                file.write(tensor.contiguous().cpu().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+                file.write(_bytes_of(tensor.contiguous().cpu()))
+            self._written.add(name)
+            self._unsynced.add(path)
 
-    def finish(self) -> None:
-        if self._places:
-            raise AssertionError(f"{min(self._places)} was planned but never written")
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        tensors = {}
+        for name in names:
+            path, offset, spec = self._places[name]
+            tensors[name] = torch.empty(spec.shape, dtype=spec.dtype)
+            with path.open("rb") as file:
+                file.seek(offset)
+                file.readinto(_bytes_of(tensors[name]))
+        return tensors
 
-    def _begin(self, path: Path, specs: Mapping[str, Spec]) -> None:
+    def sync(self) -> None:
+        while self._unsynced:
+            with self._unsynced.pop().open("r+b") as file:
+                os.fsync(file.fileno())
+
+    def finish(self, written: int | None = None) -> None:
+        """`written` counts the tensors of earlier runs and of other ranks too."""
+        if (written or len(self._written)) != len(self._places):
+            raise AssertionError(f"{written or len(self._written)} of {len(self._places)} tensors were written")
+
+    def _lay_out(self, path: Path, specs: Mapping[str, Spec]) -> None:
         starts, end = {}, 0
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
         # The widest types come first, so that every tensor is aligned for readers that map the file.
@@ -50,10 +90,15 @@ class ShardWriter:
             starts[name], end = end, end + spec.nbytes
             dtype = SAFETENSORS_TYPES[spec.dtype]
             entries[name] = {"dtype": dtype, "shape": spec.shape, "data_offsets": [starts[name], end]}
-        header = json.dumps(entries, separators=(",", ":")).encode()
-        header += b" " * (-len(header) % 8)
-        data_start = path.write_bytes(struct.pack("<Q", len(header)) + header)
-        self._places |= {name: (path, data_start + start, specs[name]) for name, start in starts.items()}
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        header = struct.pack("<Q", len(text)) + text
+        self._files[path] = header, len(header) + end
+        self._places |= {name: (path, len(header) + start, specs[name]) for name, start in starts.items()}
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _split(layout: Mapping[str, Spec], max_bytes: int) -> list[dict[str, Spec]]:

@@ -3,10 +3,10 @@
 import hashlib
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -29,19 +29,11 @@ class Stored:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.config = read_json(location.folder / "config.json")
-        paths, index = location.weight_files()
         self._file_of: dict[str, Path] = {}
-        stored: dict[str, Spec] = {}
-        for path in paths:
-            for name, spec in _header(path).items():
-                if name not in stored or path == location.folder / index.get(name, ""):
-                    stored[name], self._file_of[name] = spec, path
-        if lost := sorted(index.keys() - stored.keys()):
-            raise BitpressError(f"{index[lost[0]]} lacks {listing(lost)}, which the index lists. Download it again.")
-        self.specs = stored
+        self.specs = self._stored = self._list()
 
         weights: Counter[torch.dtype] = Counter({torch.bfloat16: 0})
-        for name, spec in stored.items():
+        for name, spec in self.specs.items():
             if spec.dtype in FLOATS and len(spec.shape) > 1 and name.endswith(("weight", "proj")):
                 weights[spec.dtype] += spec.numel
         self.dtype = weights.most_common(1)[0][0]
@@ -52,22 +44,38 @@ class Stored:
         by_file: dict[Path, list[str]] = {}
         for name in names:
             by_file.setdefault(self._file_of[name], []).append(name)
+        self.location.fetch(by_file)
         return {name: tensor for path, held in by_file.items() for name, tensor in _read(path, held, mapped).items()}
 
     @contextmanager
     def read_ahead(
-        self, lists: Iterable[list[str]], device: torch.device, mapped: bool = False
+        self, lists: Iterable[list[str]], device: torch.device, mapped: bool = False, ahead: bool = True
     ) -> Iterator[Iterator[dict[str, Tensor]]]:
         """Yields the tensors of each list in turn, while a thread reads the next."""
 
-        def in_turn(ahead: Future[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+        def in_turn(coming: Future[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
             for names in chain(remaining, [[]]):
-                ready, ahead = [ahead.result()], thread.submit(self.read, names, mapped)
+                ready, coming = [coming.result()], thread.submit(self.read, names, mapped)
                 yield ready.pop()  # so that only the caller holds them
 
         remaining = iter(lists)
+        if not ahead:
+            yield (self.read(names, mapped) for names in remaining)
+            return
         with helper_thread(device) as thread:
             yield in_turn(thread.submit(self.read, next(remaining, []), mapped))
+
+    def absent_bytes(self) -> int:
+        """Of the weights that are still on the hub."""
+        absent = {path for path in set(self._file_of.values()) if not path.is_file()}
+        return sum(spec.nbytes for name, spec in self._stored.items() if self._file_of.get(name) in absent)
+
+    def download(self, report: Callable[[float], None] = lambda _: None) -> None:
+        self.location.fetch(set(self._file_of.values()), report)
+
+    def same(self, first: str, second: str) -> bool:
+        """Whether two tensors are equal. Where the headers are all that we may read, they are taken to be."""
+        return not self.location.downloads or torch.equal(*self.read([first, second], mapped=True).values())
 
     def identity(self) -> str:
         """Changes whenever the source does, and costs no reading."""
@@ -76,6 +84,18 @@ class Stored:
         paths = [path for name in files_in(self.location.folder) if (path := self.location.folder / name).is_file()]
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         return hashlib.sha256(repr(stamps).encode()).hexdigest()
+
+    def _list(self) -> dict[str, Spec]:
+        location, stored = self.location, {}
+        paths, index = location.weight_files()
+        with ThreadPoolExecutor(16 if location.commit and paths[0].suffix == ".safetensors" else 1) as threads:
+            for path, header in zip(paths, threads.map(partial(_header, location), paths), strict=True):
+                for name, spec in header.items():
+                    if name not in stored or path == location.folder / index.get(name, ""):
+                        stored[name], self._file_of[name] = spec, path
+        if lost := sorted(index.keys() - stored.keys()):
+            raise BitpressError(f"{index[lost[0]]} lacks {listing(lost)}, which the index lists. Download it again.")
+        return stored
 
 
 class Source(Stored):
@@ -114,15 +134,16 @@ def is_sound(tensor: Tensor) -> bool:
     return bool(extremes.isfinite().all() if tensor.dim() else ~extremes.isnan().any())
 
 
-def _header(path: Path) -> dict[str, Spec]:
-    if not path.is_file():
-        raise BitpressError(f"The shard {path} is missing. Download it again.")
-    if path.suffix != ".safetensors":
-        return {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in _unpickle(path).items()}
+def _header(location: Location, path: Path) -> dict[str, Spec]:
     try:
-        with safe_open(path, "pt", backend="pread") as file:
-            entries = {name: file.get_slice(name) for name in file.offset_keys()}
-            return {name: Spec(tuple(entry.get_shape()), _TYPES[entry.get_dtype()]) for name, entry in entries.items()}
+        if (entries := location.header_on_hub(path)) is None:
+            location.fetch([path])
+            if path.suffix != ".safetensors":
+                return {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in _unpickle(path).items()}
+            with safe_open(path, "pt", backend="pread") as file:
+                slices = {name: file.get_slice(name) for name in file.offset_keys()}
+                entries = {name: (entry.get_shape(), entry.get_dtype()) for name, entry in slices.items()}
+        return {name: Spec(tuple(shape), _TYPES[dtype]) for name, (shape, dtype) in entries.items()}
     except SafetensorError as error:
         raise BitpressError(f"{path} is cut short or damaged ({error}). Download it again.") from None
     except KeyError as error:

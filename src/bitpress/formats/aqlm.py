@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..grids import CodebookGrid, Quantized
 from ..schemes import Scheme, make_scheme
-from .base import TRANSFORMERS, Contents, Format, Json, Parts, Unreadable, first_reason
+from .base import Contents, Format, Json, Parts, Unreadable, first_reason
 
 _FAST_ON_CUDA = {(1, 16, 8), (1, 16, 16), (2, 8, 8), (1, 8, 8)}  # books, bits, group size
 
@@ -26,7 +26,7 @@ class Aqlm(Format):
     def overall_objection(self, contents: Contents) -> str | None:
         return first_reason(
             (contents.of_experts, "experts, which its only loader leaves at random values; use --scheme w2a16"),
-            (contents.unlike_transformers, "linears that its only loader transposes or splits; use --scheme w2a16"),
+            (contents.rearranged, "linears that its only loader transposes or splits; use --scheme w2a16"),
         )
 
     def caveat(self, contents: Contents) -> str | None:
@@ -56,6 +56,10 @@ class Aqlm(Format):
         found = f"aqlm-{config['num_codebooks']}x{config['nbits_per_codebook']}"
         return make_scheme(found, group_size=config["in_group_size"])
 
+    def declared(self, config: Json, name: str) -> Json | None:
+        left = config.get("linear_weights_not_to_quantize") or ()
+        return None if name in left or f"{name}.weight" in left else {}
+
     def config(self, contents: Contents) -> Json:
         grid = _grid(contents.distinct[0])
         return {
@@ -67,9 +71,6 @@ class Aqlm(Format):
             # transformers 4 compares the names of parameters, and 5 those of modules.
             "linear_weights_not_to_quantize": [name + end for name in contents.left for end in ("", ".weight")],
         }
-
-    def engines(self, contents: Contents) -> dict[str, str | None]:
-        return {f"{TRANSFORMERS} with aqlm": None}
 
 
 def _grid(scheme: Scheme) -> CodebookGrid:

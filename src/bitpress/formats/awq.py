@@ -6,7 +6,7 @@ from torch import Tensor
 from ..grids import WHOLE, IntGrid, Quantized
 from ..kernels.reference import unpack
 from ..schemes import Scheme
-from .base import SGLANG, TRANSFORMERS, VLLM, Contents, Format, Json, Parts, Unreadable, pack_columns
+from .base import Contents, Format, Json, Parts, Unreadable, auto_round_settings, pack_columns
 
 _ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs in each word, from its lowest nibble
 
@@ -38,6 +38,11 @@ class Awq(Format):
         size = WHOLE if config["group_size"] == -1 else len(parts["qweight"]) // len(parts["scales"])
         return Scheme("w4a16", IntGrid(size, 4, symmetric=False))
 
+    def declared(self, config: Json, name: str) -> Json | None:
+        said = config | auto_round_settings(config, name)
+        left = said["bits"] >= 16 or any(part in name for part in config.get("modules_to_not_convert") or ())
+        return None if left else {"group_size": said["group_size"]}
+
     def config(self, contents: Contents) -> Json:
         return {
             "quant_method": self.name,
@@ -47,9 +52,6 @@ class Awq(Format):
             "version": "gemm",
             "modules_to_not_convert": contents.left_and_fused,
         }
-
-    def engines(self, contents: Contents) -> dict[str, str | None]:
-        return {VLLM: None, SGLANG: None, f"{TRANSFORMERS} with GPTQModel": None}
 
 
 def _pack(values: Tensor) -> Tensor:

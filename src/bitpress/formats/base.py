@@ -1,9 +1,10 @@
 """What a format has to say, and the packing that several of them share."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,18 +12,26 @@ from torch import Tensor
 from ..checkpoint import Spec
 from ..grids import IntGrid, Quantized
 from ..kernels import kernels_for
-from ..model.siblings import fused_name, is_expert
+from ..kernels.reference import unpack
+from ..model.siblings import expert_number, fused_name, is_expert, matrix_name
 from ..schemes import Scheme
 
 Json = dict[str, Any]
 Parts = Mapping[str, Tensor]
 """The tensors of one linear, by what follows its name."""
 
-VLLM, SGLANG, TENSORRT, TRANSFORMERS, VLLM_MLU = "vLLM", "SGLang", "TensorRT-LLM", "transformers", "vllm-mlu"
-
 
 class Unreadable(Exception):
     """A checkpoint holds something that no scheme of ours does. The message names it."""
+
+
+class Matrix(NamedTuple):
+    """Siblings as an engine fuses them."""
+
+    name: str
+    scheme: Scheme
+    inputs: int
+    outputs: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -39,8 +48,31 @@ class Contents:
     skipped: Sequence[str] = ()
     """Those of the `left` that lie in the layers, and that an engine would otherwise take for quantized."""
     kv_cache: bool = False
-    unlike_transformers: str | None = None
-    """What transformers' loader cannot put in place once it is quantized."""
+    shapes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    heads: tuple[int, int] = (0, 0)
+    """Of attention: for queries, and for keys and values."""
+    experts: int = 0
+    """In a layer."""
+    size_bytes: int = 0
+    stacked: bool = False
+    """Whether the source has quantized experts in 3-D tensors."""
+    rearranged: bool = False
+    """Whether transformers transposes or splits a quantized linear as it loads it."""
+    act_order: bool = False
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        """The first of each kind."""
+        fused: dict[str, Matrix] = {}
+        for name, scheme in self.schemes.items():
+            if not expert_number(name):
+                (outputs, inputs), whole = self.shapes[name], matrix_name(name)
+                fused.setdefault(whole, Matrix(whole, scheme, inputs, {})).outputs[name.rpartition(".")[2]] = outputs
+        kinds: dict[object, Matrix] = {}
+        for name, scheme, inputs, outputs_of in fused.values():
+            kind = re.sub(r"\d", "", name), scheme, inputs, *outputs_of.values()
+            kinds.setdefault(kind, fused[name])
+        return list(kinds.values())
 
     @cached_property
     def distinct(self) -> list[Scheme]:
@@ -49,7 +81,8 @@ class Contents:
 
     @cached_property
     def of_experts(self) -> list[Scheme]:
-        return list(dict.fromkeys(scheme for name, scheme in self.schemes.items() if is_expert(name)))
+        found = dict.fromkeys(scheme for name, scheme in self.schemes.items() if is_expert(name))
+        return list(dict.fromkeys(replace(scheme, method="rtn") for scheme in found))
 
     @property
     def left_and_fused(self) -> list[str]:
@@ -82,6 +115,10 @@ class Format:
     """The first is the default. None stands for the model's type."""
     mixes_schemes: ClassVar[bool] = False
     skips: ClassVar[bool] = True
+    lists_head: ClassVar[bool] = False
+    """Whether loaders take the head for quantized unless the config says otherwise."""
+    optional: ClassVar[tuple[str, ...]] = ()
+    """Tensors that a linear may have or lack."""
     kv_scales: ClassVar[tuple[str, str] | None] = None
     """The names of the key and value scales within an attention module."""
     rounds_scales_to_fp8: ClassVar[bool] = False
@@ -133,13 +170,13 @@ class Format:
         """Side files, by name."""
         return {}
 
-    def engines(self, contents: Contents) -> dict[str, str | None]:
-        """The engines that read this format, the usual one first, each with what would keep it from loading this."""
-        raise NotImplementedError
-
     def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
         """The scheme of a stored linear, whichever tool wrote it."""
         raise NotImplementedError
+
+    def declared(self, config: Json, name: str) -> Json | None:
+        """What a config says of a linear beyond what `recognize` takes from it. None if it says that it is left."""
+        return {}
 
     def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
         raise NotImplementedError
@@ -176,6 +213,13 @@ def pack_rows(codes: Tensor, bits: int) -> Tensor:
     return pack_columns(codes.T, bits).T
 
 
+def unpack_rows(words: Tensor, bits: int, count: int) -> Tensor:
+    if bits in (4, 8):
+        packed = words.contiguous().view(torch.uint8)
+        return (packed if bits == 8 else split_nibbles(packed))[:, :count]
+    return unpack(words.T, bits, count).T
+
+
 def pack_columns(codes: Tensor, bits: int) -> Tensor:
     return kernels_for(codes.device).pack(codes, bits)
 
@@ -187,13 +231,19 @@ def pair_nibbles(codes: Tensor) -> Tensor:
 
 
 def split_nibbles(pairs: Tensor) -> Tensor:
-    pairs = pairs.view(torch.uint8)
-    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    wide = pairs.view(torch.uint8).to(torch.int16, memory_format=torch.contiguous_format)
+    return (wide << 4).bitwise_or_(wide).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def flip_sign(codes: Tensor, bits: int) -> Tensor:
     """From codes that count from the lowest level to two's complement, or back."""
     return codes.view(torch.uint8) ^ 2 ** (bits - 1)
+
+
+def auto_round_settings(config: Json, name: str) -> Json:
+    """AutoRound writes the GPTQ and AWQ layouts, with a list of exceptions of its own."""
+    exceptions = config.get("extra_config") or {}
+    return exceptions.get(name) or next((own for key, own in exceptions.items() if re.fullmatch(key, name)), {})
 
 
 def first_reason(*cases: tuple[object, str | None]) -> str | None:

@@ -1,23 +1,21 @@
 """bitsandbytes' NF4 with double quantization, which transformers loads and PEFT trains on."""
 
 import json
+import re
 
 import torch
 from torch import Tensor
 
 from ..grids import Nf4Grid, Quantized
+from ..grids.levels import Listed
 from ..grids.normal import NF4, RUN, scale_codes, scale_levels
 from ..schemes import Scheme
 from .base import (
-    SGLANG,
-    TRANSFORMERS,
-    VLLM,
     Contents,
     Format,
     Json,
     Parts,
     Unreadable,
-    first_reason,
     split_nibbles,
     symmetric,
 )
@@ -32,6 +30,7 @@ class BitsAndBytes(Format):
     marker = "weight.absmax"
     holds = ("nf4",)
     scale_dtypes = (torch.float32,)
+    optional = ("weight.nested_absmax", "weight.nested_quant_map", _STATE, _STATE.replace("nf4", "fp4"))
 
     def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
         assert weight.frame is not None
@@ -57,16 +56,22 @@ class BitsAndBytes(Format):
     def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
         state = _state(parts)
         codes = split_nibbles(parts["weight"]).view(-1, 2).flip(1).view(state["shape"])
+        if "weight.nested_absmax" not in parts:
+            return symmetric(codes, parts["weight.absmax"].view(len(codes), -1), scheme)
         shares = parts["weight.nested_quant_map"][parts["weight.absmax"].int()].view(len(codes), -1)
         ranges = parts["weight.nested_absmax"].repeat_interleave(RUN)[: shares.numel()].view_as(shares)
         frame = torch.stack([ranges, torch.full_like(ranges, state["nested_offset"])], 2)
         return symmetric(codes, shares * ranges + frame[..., 1], scheme, frame=frame)
 
     def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
-        state = _state(parts) if _STATE in parts else {}
-        if (state.get("blocksize"), state.get("nested_blocksize")) != (64, RUN) or state["shape"][1] % 64:
-            raise Unreadable("another type than NF4 with double quantization and whole blocks of 64 in each row")
-        return Scheme("nf4", Nf4Grid())
+        state = _state(parts)
+        if state["shape"][1] % state["blocksize"] or state.get("nested_blocksize", RUN) != RUN:
+            raise Unreadable("blocks that cross from one row to the next")
+        return Scheme("nf4", Nf4Grid(state["blocksize"], Listed(tuple(parts["weight.quant_map"].tolist()))))
+
+    def declared(self, config: Json, name: str) -> Json | None:
+        left = config.get("llm_int8_skip_modules") or ()
+        return None if any(re.match(rf"(?:{key})(\.|$)", name) or name.endswith(key) for key in left) else {}
 
     def config(self, contents: Contents) -> Json:
         return {
@@ -80,15 +85,6 @@ class BitsAndBytes(Format):
             "llm_int8_skip_modules": contents.left_and_fused,
         }
 
-    def engines(self, contents: Contents) -> dict[str, str | None]:
-        # vllm-bnb-plugin reads one state for each projection of each expert, which is how we write them.
-        experts = "NF4 experts (for a mixture of experts in transformers, use --scheme w4a16)"
-        return {
-            TRANSFORMERS: first_reason((contents.of_experts, experts), (True, contents.unlike_transformers)),
-            f"{VLLM} with vllm-bnb-plugin": None,
-            SGLANG: "NF4 experts, as far as we know" if contents.of_experts else None,
-        }
-
 
 def _state(parts: Parts) -> Json:
-    return json.loads(bytes(parts[_STATE].tolist()))
+    return json.loads(bytes(parts[_STATE if _STATE in parts else _STATE.replace("nf4", "fp4")].tolist()))

@@ -11,23 +11,19 @@ from ..kernels.reference import unpack
 from ..model.siblings import fused_name, is_expert
 from ..schemes import Scheme, name_of
 from .base import (
-    SGLANG,
-    TENSORRT,
-    TRANSFORMERS,
-    VLLM,
     Contents,
     Format,
     Json,
     Parts,
     Unreadable,
     distinct_scales,
-    first_reason,
     flip_sign,
     pack_columns,
     pack_rows,
     pair_nibbles,
     split_nibbles,
     symmetric,
+    unpack_rows,
 )
 
 _PACKED = "pack-quantized"
@@ -46,6 +42,8 @@ class CompressedTensors(Format):
     marker = "weight_scale"
     holds = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8", *_LAYOUTS)
     mixes_schemes = rounds_scales_to_fp8 = True
+    lists_head = True
+    optional = ("weight_g_idx",)
     kv_scales = ("k_scale", "v_scale")
 
     def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
@@ -86,7 +84,7 @@ class CompressedTensors(Format):
             codes = parts["weight"].view(torch.uint8)
             codes = flip_sign(codes, 8) if scheme.name == "w8a8" else codes
         elif isinstance(scheme.grid, IntGrid):
-            codes = unpack(parts["weight_packed"].T, bits, int(parts["weight_shape"][1])).T
+            codes = unpack_rows(parts["weight_packed"], bits, int(parts["weight_shape"][1]))
         else:
             codes = split_nibbles(parts["weight_packed"])
 
@@ -143,50 +141,10 @@ class CompressedTensors(Format):
         assert found is not None
         return Scheme(found, grid, inputs)
 
-    def engines(self, contents: Contents) -> dict[str, str | None]:
-        def refusal(schemes: list[Scheme], engine: str, experts: bool) -> str | None:
-            return next(filter(None, (_refusals(scheme, experts)[engine] for scheme in schemes)), None)
-
-        dense = list(dict.fromkeys(scheme for name, scheme in contents.schemes.items() if not is_expert(name)))
-        found = {
-            engine: refusal(dense, engine, False) or refusal(contents.of_experts, engine, True)
-            for engine in (VLLM, SGLANG, TRANSFORMERS, TENSORRT)
-        }
-        found[TRANSFORMERS] = first_reason(
-            (contents.unlike_transformers, contents.unlike_transformers),
-            (contents.of_experts and any(map(is_expert, contents.skipped)), "experts that were left unquantized"),
-            (len({replace(s, method="rtn") for s in contents.of_experts}) > 1, "experts in several schemes"),
-            (True, found[TRANSFORMERS]),
-        )
-        return found
-
-
-def _refusals(scheme: Scheme, experts: bool) -> dict[str, str | None]:
-    """From the source of vLLM 0.36, SGLang 1.0, transformers 5.27 and TensorRT-LLM."""
-    name, grid = scheme.name, scheme.grid
-    odd_w4a8 = name == "w4a8" and (grid.group_size != 128 or scheme.static)
-    odd_experts = experts and name in ("w8a8", "fp8") and scheme.static != (scheme.weight_scales == "tensor")
-    served = first_reason(
-        (odd_w4a8, "W4A8 with anything but groups of 128 and dynamic activations"),
-        (experts and name == "w8a8" and scheme.static, "int8 experts with static activations"),
-        (odd_experts and scheme.activations, "8-bit experts but per channel and dynamic, or per tensor and static"),
-        (scheme.asymmetric and grid.levels.bits != 4, "zero points at other widths than 4 bits"),
-    )
-    dynamic_fp8 = name == "fp8" and scheme.weight_scales == "channel" and not scheme.static
-    in_tensorrt = name == "mxfp4" or (scheme.activations and (dynamic_fp8 or name in ("fp8-block", "nvfp4")))
-    return {
-        VLLM: served,
-        SGLANG: first_reason(
-            (grid.levels.bits < 4, "fewer than 4 bits"), (name == "w4a8" and not experts, "dense W4A8"), (True, served)
-        ),
-        TRANSFORMERS: first_reason(
-            (experts and scheme.asymmetric, "asymmetric experts"),
-            (experts and name == "w8a8", "int8 experts"),
-            (experts and name == "nvfp4", "NVFP4 experts, which it misreads without an error"),
-            (experts and scheme.static, "the static scales of experts"),
-        ),
-        TENSORRT: first_reason((name == "w8a8", "int8, which it takes for FP8"), (not in_tensorrt, f"this {name}")),
-    }
+    def declared(self, config: Json, name: str) -> Json | None:
+        targets = (target for group in config["config_groups"].values() for target in group["targets"])
+        ignored = any(_matches(target, name) for target in config.get("ignore") or ())
+        return {} if not ignored and any(target == "Linear" or _matches(target, name) for target in targets) else None
 
 
 def _arguments(grid: Grid, *, of_weights: bool) -> Json:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..grids import WHOLE, IntGrid, Quantized
 from ..kernels.reference import unpack
 from ..schemes import Scheme
-from .base import SGLANG, TRANSFORMERS, VLLM, Contents, Format, Json, Parts, Unreadable, pack_columns, pack_rows
+from .base import Contents, Format, Json, Parts, Unreadable, auto_round_settings, pack_columns, pack_rows, unpack_rows
 
 
 class Gptq(Format):
@@ -19,6 +19,7 @@ class Gptq(Format):
     marker = "qweight"
     holds = ("w2a16", "w3a16", "w4a16", "w8a16")
     scale_dtypes = (torch.float16,)
+    optional = ("g_idx",)
 
     def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
         bits = scheme.grid.levels.bits
@@ -38,7 +39,7 @@ class Gptq(Format):
 
     def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
         scales, bits = parts["scales"].T.float(), scheme.grid.levels.bits
-        codes = unpack(parts["qweight"], bits, len(parts["qweight"]) * 32 // bits).T
+        codes = unpack_rows(parts["qweight"].T, bits, len(parts["qweight"]) * 32 // bits)
         zeros = unpack(parts["qzeros"].T, bits, len(scales))
         if config.get("checkpoint_format", config.get("format")) != "gptq_v2":
             if (zeros == 2**bits - 1).any():
@@ -52,10 +53,22 @@ class Gptq(Format):
         groups, outputs = parts["scales"].shape
         bits = parts["qzeros"].shape[1] * 32 // outputs
         inputs = len(parts["qweight"]) * 32 // bits
-        if "g_idx" in parts and not torch.equal(parts["g_idx"].long(), torch.arange(inputs) // (inputs // groups)):
-            raise Unreadable("groups that are scattered by act-order (desc_act), or of uneven size")
+        if config["group_size"] != -1 and inputs % config["group_size"]:
+            raise Unreadable("groups of uneven size")
         grid = IntGrid(WHOLE if config["group_size"] == -1 else inputs // groups, bits, symmetric=False)
         return Scheme(f"w{bits}a16", grid)
+
+    def declared(self, config: Json, name: str) -> Json | None:
+        own: Json = {}
+        for pattern, changes in (config.get("dynamic") or {}).items():
+            if re.match(pattern.removeprefix("-:").removeprefix("+:"), name):
+                own = {"bits": 16} if pattern.startswith("-:") else changes
+                break
+        said = {"desc_act": False} | config | own | auto_round_settings(config, name)
+        listed = [part for parts in config.get("modules_in_block_to_quantize") or () for part in _as_list(parts)]
+        if said["bits"] >= 16 or (listed and not any(part in name for part in listed)):
+            return None
+        return {key: said[key] for key in ("bits", "group_size", "sym", "desc_act") if key in said}
 
     def config(self, contents: Contents) -> Json:
         (scheme,) = contents.distinct
@@ -73,7 +86,6 @@ class Gptq(Format):
     def files(self, contents: Contents, summaries: Mapping[str, Any]) -> dict[str, Json]:
         return {"quantize_config.json": self.config(contents)}
 
-    def engines(self, contents: Contents) -> dict[str, str | None]:
-        (scheme,) = contents.distinct
-        served = "anything but symmetric 4 or 8 bits" if scheme.asymmetric or scheme.grid.levels.bits < 4 else None
-        return {VLLM: served, SGLANG: served, f"{TRANSFORMERS} with GPTQModel": None}
+
+def _as_list(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names

@@ -9,7 +9,6 @@ from torch import Tensor
 from ..grids import WHOLE, Quantized
 from ..schemes import Scheme, make_scheme
 from .base import (
-    VLLM_MLU,
     Contents,
     Format,
     Json,
@@ -30,6 +29,7 @@ class Mlu(Format):
     holds = ("w8a8", "w8a16", "w4a16")
     scale_dtypes = (torch.float32, torch.bfloat16, torch.float16)
     skips = False
+    optional = ("qzeros",)
 
     def defaults(self, scheme: str) -> Json:
         return {"weight_scales": "channel"}
@@ -104,6 +104,3 @@ class Mlu(Format):
             rows = {f"{name}.weight": row for name, row in summaries.items()}
             files["smooth_info.json"] = {"title": ["largest weight scale, activation scale, their ratio"], **rows}
         return files
-
-    def engines(self, contents: Contents) -> dict[str, str | None]:
-        return {VLLM_MLU: None}

@@ -1,6 +1,7 @@
 """NVIDIA ModelOpt's export of W4A8_AWQ, FP8 and NVFP4, which TensorRT-LLM loads."""
 
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -11,9 +12,6 @@ from ..grids.levels import E4M3
 from ..model.siblings import fused_name
 from ..schemes import Scheme, make_scheme
 from .base import (
-    SGLANG,
-    TENSORRT,
-    VLLM,
     Contents,
     Format,
     Json,
@@ -36,6 +34,7 @@ class ModelOpt(Format):
     marker = "weight_scale"
     holds = tuple(_ALGORITHMS)
     scale_dtypes = (torch.float32,)
+    optional = ("pre_quant_scale",)
     kv_scales = ("k_proj.k_scale", "v_proj.v_scale")
 
     def defaults(self, scheme: str) -> Json:
@@ -102,6 +101,16 @@ class ModelOpt(Format):
         size = parts["weight"].shape[1] // parts["weight_scale"].shape[1] if found == "w4a8" else None
         return make_scheme(found, method="rtn", activations="static", group_size=size)
 
+    def declared(self, config: Json, name: str) -> Json | None:
+        left = config.get("ignore") or config.get("exclude_modules") or ()
+        if any(fnmatchcase(name, glob) for glob in left):
+            return None
+        return (
+            {"group_size": config["group_size"]}
+            if config["quant_algo"] == "W4A8_AWQ" and "group_size" in config
+            else {}
+        )
+
     def config(self, contents: Contents) -> Json:
         details = self._details(contents)
         config = {"quant_method": self.name, "producer": _PRODUCER, "ignore": details.pop("exclude_modules")}
@@ -111,12 +120,6 @@ class ModelOpt(Format):
 
     def files(self, contents: Contents, summaries: Mapping[str, Any]) -> dict[str, Json]:
         return {"hf_quant_config.json": {"producer": _PRODUCER, "quantization": self._details(contents)}}
-
-    def engines(self, contents: Contents) -> dict[str, str | None]:
-        (scheme,) = contents.distinct
-        served = "W4A8_AWQ" if scheme.name == "w4a8" else None
-        odd = served and scheme.grid.group_size not in ((128,) if contents.of_experts else (64, 128))
-        return {TENSORRT: f"groups of {scheme.grid.group_size}" if odd else None, VLLM: served, SGLANG: served}
 
     def _details(self, contents: Contents) -> Json:
         (scheme,) = contents.distinct

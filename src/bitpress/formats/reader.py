@@ -1,10 +1,14 @@
-"""Reads a quantized checkpoint in any of the formats, whichever tool wrote it."""
+"""Reads quantized tensors in any of the formats, whichever tool wrote them."""
 
 import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cache
 
 import torch
+from torch import Tensor
 
+from ..checkpoint import Spec
 from ..checkpoint.location import Location, read_json
 from ..checkpoint.source import Stored
 from ..errors import BitpressError, gist, listing
@@ -13,55 +17,82 @@ from ..schemes import Scheme
 from . import FORMATS
 from .base import Json, Unreadable
 
-_HARMLESS = {"g_idx", "qzeros"}  # what a linear may have beyond its format's layout
 _EMBEDDINGS = ("embed_tokens", "wte", "wpe", "embeddings", "embedding", "embed_in")
+_AUTO_ROUND = {
+    "auto_round:auto_gptq": {"quant_method": "gptq"},
+    "auto_round:auto_awq": {"quant_method": "awq"},
+    **{
+        name: {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}
+        for name in ("auto_round", "auto_round:gptqmodel")
+    },
+}
+# What decoding raises where the tensors are not what the config says.
+MALFORMED = (LookupError, RuntimeError, ValueError, TypeError, AttributeError, ZeroDivisionError, re.error)
 
 
-class QuantizedCheckpoint(Stored):
-    def __init__(self, location: Location) -> None:
-        self.quantization = _quantization_config(location)
-        method = str(self.quantization.get("quant_method")).lower()
-        formats = [format for format in FORMATS.values() if method in format.quant_methods]
-        if not formats:
-            raise BitpressError(
-                f"{location.name} is in none of the formats {', '.join(FORMATS)}. "
-                "To quantize a model, use `bitpress quantize`."
-            )
-        super().__init__(location)
-        self.format = formats[0]()
-        self._layout = cache(self.format.layout)
+class Unsupported(BitpressError):
+    """A checkpoint, or a part of one, that may be sound but is of a kind that bitpress does not decode."""
+
+
+class QuantizedTensors:
+    """Tells the quantized linears among some tensors from the rest, and decodes them."""
+
+    specs: dict[str, Spec]
+
+    def __init__(self, quantization: Json) -> None:
+        self.quantization, self.format = quantization, FORMATS[_format_name(quantization) or ""]()
+        self.layout = cache(self.format.layout)
         marker = f".{self.format.marker}"
         self.linears: dict[str, list[str]] = {n.removesuffix(marker): [] for n in self.specs if n.endswith(marker)}
         """The tensors of each quantized linear, but for its bias."""
         self.kv_scales: list[str] = []
         self.others: list[str] = []
+        kv_endings = tuple(f".{part}" for part in self.format.kv_scales or ())
         for name in self.specs:
             owners = (name.rsplit(".", depth)[0] for depth in (1, 2, 3) if not name.endswith(".bias"))
-            if name.endswith(tuple(f".{part}" for part in self.format.kv_scales or ())):
-                self.kv_scales.append(name)
-            else:
-                self.linears.get(next((owner for owner in owners if owner in self.linears), ""), self.others).append(
-                    name
-                )
-        if not self.linears:
-            raise BitpressError(f"{location.name} holds no linear in the {self.format.name} format.")
+            owner = next((owner for owner in owners if owner in self.linears), "")
+            (self.kv_scales if name.endswith(kv_endings) else self.linears.get(owner, self.others)).append(name)
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def read_linears(self, names: Iterable[str]) -> dict[str, dict[str, Tensor]]:
+        """The tensors of each, by what follows its name."""
+        wanted = {name: self.linears[name] for name in names}
+        tensors = self.read(key for keys in wanted.values() for key in keys)
+        return {name: {key.removeprefix(f"{name}."): tensors[key] for key in keys} for name, keys in wanted.items()}
 
     def linear(self, name: str) -> tuple[Scheme, Quantized]:
-        parts = {key.removeprefix(f"{name}."): tensor for key, tensor in self.read(self.linears[name]).items()}
+        return self.decode(name, self.read_linears([name])[name])
+
+    def decode(self, name: str, parts: Mapping[str, Tensor]) -> tuple[Scheme, Quantized]:
         try:
             scheme = self.format.recognize(self.quantization, name, parts)
             weight = self.format.decode(parts, scheme, self.quantization)
-            known = self._layout(weight.shape, scheme, torch.float32)
-            if unknown := parts.keys() - known.keys() - _HARMLESS:
-                raise Unreadable(listing(sorted(unknown)))
+            known = self.layout(weight.shape, scheme, torch.float32)
+            if unknown := parts.keys() - known.keys() - set(self.format.optional):
+                raise BitpressError(f"{name} has {listing(sorted(unknown))}, for which its config has no place.")
+            return scheme, _regrouped(weight, parts.get("g_idx", parts.get("weight_g_idx")))
         except Unreadable as what:
-            raise BitpressError(f"{name} has {what}, which no other format can take over without loss.") from None
-        except (LookupError, RuntimeError, ValueError, TypeError, AttributeError, ZeroDivisionError, re.error) as error:
+            raise Unsupported(f"{name} has {what}, which bitpress does not decode.") from None
+        except MALFORMED as error:
             raise BitpressError(
                 f"{name} does not follow the {self.format.name} format ({type(error).__name__}: {gist(error)}). "
                 "Check that config.json belongs to these weights."
             ) from error
-        return scheme, weight
+
+
+class QuantizedCheckpoint(Stored, QuantizedTensors):
+    def __init__(self, location: Location) -> None:
+        if not is_quantized(location):
+            raise Unsupported(
+                f"{location.name} is in none of the formats {', '.join(FORMATS)}. "
+                "To quantize a model, use `bitpress quantize`."
+            )
+        Stored.__init__(self, location)
+        QuantizedTensors.__init__(self, _quantization_config(location))
+        if not self.linears:
+            raise Unsupported(f"{location.name} holds no linear in the {self.format.name} format.")
 
     def left(self) -> list[str]:
         """The linears in floating point. A head that is tied to the embeddings has no tensor, but is one of them."""
@@ -70,11 +101,36 @@ class QuantizedCheckpoint(Stored):
         return [name for name in dict.fromkeys(modules) if not name.endswith(_EMBEDDINGS) and name not in self.linears]
 
 
+def is_quantized(location: Location) -> bool:
+    """Whether its config names one of the formats."""
+    return _format_name(_quantization_config(location)) is not None
+
+
+def _regrouped(weight: Quantized, groups: Tensor | None) -> Quantized:
+    """Act-order scatters each group over the inputs. This brings their codes together again."""
+    if groups is None:
+        return weight
+    inputs, (ordered, order) = weight.shape[1], groups.long().sort(stable=True)
+    if not torch.equal(ordered, torch.arange(inputs, device=groups.device) // weight.grid.group_width(inputs)):
+        raise ValueError("its g_idx does not give each group the same number of inputs")
+    return (
+        weight if (ordered == groups).all() else replace(weight, codes=weight.codes[:, order], places=order.argsort())
+    )
+
+
+def _format_name(quantization: Json) -> str | None:
+    method = str(quantization.get("quant_method")).lower()
+    return next((name for name, format in FORMATS.items() if method in format.quant_methods), None)
+
+
 def _quantization_config(location: Location) -> Json:
     """Older tools leave config.json as it was, and write a file beside it."""
     folder, config = location.folder, read_json(location.folder / "config.json")
     if found := config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config"):
-        return found | found.get("quantization", {})
+        if not isinstance(found, dict):
+            raise BitpressError(f"quantization_config in {folder / 'config.json'} is no JSON object. Restore it.")
+        packing = _AUTO_ROUND.get(found.get("packing_format", ""), {})
+        return found | found.get("quantization", {}) | (packing if "round" in str(found.get("quant_method")) else {})
     if (folder / "hf_quant_config.json").exists():
         return read_json(folder / "hf_quant_config.json").get("quantization", {}) | {"quant_method": "modelopt"}
     if (folder / "quantize_config.json").exists():

@@ -7,8 +7,6 @@ from ..grids import Quantized
 from ..model.siblings import is_expert
 from ..schemes import Scheme, make_scheme
 from .base import (
-    SGLANG,
-    VLLM,
     Contents,
     Format,
     Json,
@@ -29,6 +27,7 @@ class W4afp8(Format):
     holds = ("w4a8",)
     scale_dtypes = (torch.float32, torch.bfloat16)
     mixes_schemes = rounds_scales_to_fp8 = True
+    optional = ("input_scale",)
     skips = False  # SGLang reads no list of exceptions, and would cast a skipped linear to FP8 with no scale
 
     def defaults(self, scheme: str) -> Json:
@@ -73,6 +72,3 @@ class W4afp8(Format):
             "weight_block_size": [128, 128],
             "ignored_layers": list(contents.left),
         }
-
-    def engines(self, contents: Contents) -> dict[str, str | None]:
-        return {SGLANG: None, VLLM: None}

@@ -1,6 +1,6 @@
 """The values that a quantized weight can take, and weights that lie on them."""
 
-from .base import WHOLE, Grid, Quantized, storable
+from .base import WHOLE, Grid, Quantized, in_either_half, storable
 from .codebooks import CodebookGrid
 from .floating import Fp8Grid, Mxfp4Grid, Nvfp4Grid
 from .integer import Fp8ScaledIntGrid, IntGrid
@@ -17,5 +17,6 @@ __all__ = [
     "Nf4Grid",
     "Nvfp4Grid",
     "Quantized",
+    "in_either_half",
     "storable",
 ]

@@ -1,6 +1,6 @@
 """What all grids share, and weights that lie on one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -75,7 +75,7 @@ class Grid:
 
     def dequantize(self, weight: "Quantized") -> Tensor:
         groups = self.levels.decode(weight.codes).unflatten(-1, (weight.scales.shape[-1], -1))
-        return ((groups - weight.zeros[..., None]) * weight.scales[..., None]).flatten(-2)
+        return (groups.sub_(weight.zeros[..., None].float()) * weight.scales[..., None]).flatten(-2)
 
     def blank(self, outputs: int, inputs: int) -> "Quantized":
         """A weight with the right shapes and no meaning."""
@@ -108,6 +108,8 @@ class Quantized:
     """The static scale of the activations, a scalar."""
     input_factor: Tensor | None = None
     """`[in]`: what the engine multiplies the input by, before anything else."""
+    places: Tensor | None = None
+    """`[in]`: where each input stands among the codes, in other tools' checkpoints that scatter their groups."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -116,15 +118,20 @@ class Quantized:
 
     def __getitem__(self, index: Any) -> "Quantized":
         frame = None if self.frame is None else self.frame[index]
-        return Quantized(self.codes[index], self.scales[index], self.zeros[index], self.grid, frame)
+        return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=self.zeros[index], frame=frame)
 
     def dequantize(self) -> Tensor:
-        return self.grid.dequantize(self)
+        values = self.grid.dequantize(self)
+        return values if self.places is None else values[:, self.places]
+
+
+def in_either_half(values: Tensor) -> Tensor:
+    """Engines cast what they load to either 16-bit type, so choose among the numbers that both hold exactly."""
+    return values.bfloat16().half().float()
 
 
 def storable(scales: Tensor) -> Tensor:
-    """Engines cast scales to either 16-bit type, so choose among the numbers that both hold exactly."""
-    return scales.clamp(_SMALLEST_SCALE, _LARGEST_SCALE).bfloat16().half().float()
+    return in_either_half(scales.clamp(_SMALLEST_SCALE, _LARGEST_SCALE))
 
 
 @cache

@@ -25,7 +25,7 @@ class Whole:
         return (self.top,)
 
     def decode(self, codes: Tensor) -> Tensor:
-        return codes.float()
+        return codes.to(torch.float32, copy=True)
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,15 @@ class Nf4Grid(Grid):
     """A scale is `scale_levels[code] * range + mean`, with one mean for the matrix. The frame holds both."""
 
     group_size: int = 64
+    table: Listed = NF4
+    """Other tools' checkpoints may bring another, such as FP4."""
 
-    levels = NF4
     span = (0.7, 1.1, 12)
     framed = True
+
+    @property
+    def levels(self) -> Listed:
+        return self.table
 
     def frame(self, peaks: Tensor, peak: Tensor) -> Tensor:
         mean = peaks.mean(1).double().mean().float()

@@ -128,10 +128,15 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` fields of each column; the inverse of `pack`."""
-    first_bit = torch.arange(count, device=words.device) * bits
-    unsigned = torch.nn.functional.pad(words.long() & 0xFFFFFFFF, (0, 0, 0, 1))
-    pairs = unsigned[:-1] | (unsigned[1:] << 32)
-    return ((pairs[first_bit // 32] >> (first_bit % 32)[:, None]) & (2**bits - 1)).to(torch.uint8)
+    runs = torch.nn.functional.pad(words, (0, 0, 0, -len(words) % bits)).reshape(-1, bits, words.shape[1])
+    codes = runs.new_empty(len(runs), 32, words.shape[1], dtype=torch.uint8)
+    for index in range(32):
+        word, shift = divmod(index * bits, 32)
+        field = runs[:, word] >> shift
+        if shift + bits > 32:
+            field = field & (2 ** (32 - shift) - 1) | runs[:, word + 1] << (32 - shift)
+        codes[:, index] = field & (2**bits - 1)
+    return codes.flatten(0, 1)[:count]
 
 
 def packed_length(count: int, bits: int) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..devices import fast_float
-from ..grids import CodebookGrid, Quantized, storable
+from ..grids import CodebookGrid, Quantized, in_either_half, storable
 from ..grids.codebooks import add_vectors
 from ..kernels import kernels_for
 from .gptq import BLOCK, Metric, backwards
@@ -56,7 +56,7 @@ def aqlm(
             sweeping = False
 
     codes = fit.codes[:, order[:: grid.group_size].argsort()]
-    scales, codebooks = storable(fit.scales), fit.codebooks.bfloat16().half().float()
+    scales, codebooks = storable(fit.scales), in_either_half(fit.codebooks)
     return Quantized(codes, scales, torch.zeros_like(scales, dtype=torch.uint8), grid, codebooks=codebooks)
 
 

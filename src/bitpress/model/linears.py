@@ -114,7 +114,10 @@ class Left:
     reason: str
 
 
-def find_linears(skeleton: Skeleton) -> tuple[list[Linear], list[Left]]:
+Found = tuple[list[Linear], list[Left]]
+
+
+def find_linears(skeleton: Skeleton) -> Found:
     linears: dict[str, Linear] = {}
     left: list[Left] = []
     ties = skeleton.model.all_tied_weights_keys

@@ -4,7 +4,7 @@ That loader's functions are not public API; tests/test_architectures.py holds us
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +28,10 @@ from ..errors import BitpressError, gist, listing
 _MEDIA = re.compile(r"\b(vision|visual|image|audio|speech|multi_modal|connector)[_.]")
 
 
+Reader = Callable[[list[str]], Mapping[str, Tensor]]
+"""Gives tensors by the source's names."""
+
+
 @dataclass(frozen=True)
 class Origin:
     """A tensor of the source that goes into a parameter."""
@@ -40,11 +44,14 @@ class Origin:
 
 
 class Skeleton:
-    def __init__(self, source: Source, dtype: torch.dtype, trust_remote_code: bool) -> None:
-        self.source, self.dtype = source, dtype
-        self.model = _build(source, dtype, trust_remote_code)
+    """`halved` asks that a float32 model multiply in bfloat16; see `Watch`."""
+
+    def __init__(self, source: Source, dtype: torch.dtype, trust_remote_code: bool, halved: bool = False) -> None:
+        self.source, self.dtype, self.halved = source, dtype, halved
+        self.model = build(source, dtype, trust_remote_code)
         self.head: nn.Module | None = self.model.get_output_embeddings()
         self._rules = get_model_conversion_mapping(self.model)
+        self._renamings = _renamings(self._rules)
         self._names = {module: name for name, module in self.model.named_modules()}
         self._empty: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
 
@@ -75,13 +82,36 @@ class Skeleton:
         return len(self.model.get_input_embeddings().weight)
 
     @property
+    def heads(self) -> tuple[int, int]:
+        """Of attention: for queries, and for keys and values. Zero where there is none."""
+        heads = self.setting("num_attention_heads")
+        return heads, self.setting("num_key_value_heads") or heads
+
+    @property
+    def experts(self) -> int:
+        return self.setting("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
+
+    def setting(self, *names: str) -> int:
+        """The first of these that the text model's config has as a number, or zero."""
+        config = self.model.config.get_text_config()
+        values = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
+        return next((value for value in values if isinstance(value, int) and value), 0)
+
+    def renamed(self, name: str) -> str:
+        """A checkpoint's tensor in transformers' spelling, before any merging or splitting."""
+        return rename_source_key(name, self._renamings, [], self.model.base_model_prefix, self._empty)[0]
+
+    @property
     def scans_in_chunks(self) -> bool:
         """State-space and linear attention layers, known by their convolution, pad even one token to a whole chunk."""
         return any(isinstance(module, nn.Conv1d) for block in self.blocks for module in block.modules())
 
     def block_of(self, name: str) -> int | None:
-        inside = name.removeprefix(self._stack_prefix)
-        return None if inside == name else int(inside.partition(".")[0])
+        number = name.removeprefix(self._stack_prefix).partition(".")[0]
+        return int(number) if name.startswith(self._stack_prefix) and number.isdecimal() else None
+
+    def block_name(self, block: int) -> str:
+        return f"{self._stack_prefix}{block}"
 
     def in_tower(self, name: str) -> bool:
         """Whether it is part of a vision or audio model, which text never reaches."""
@@ -90,12 +120,18 @@ class Skeleton:
     def in_head(self, name: str) -> bool:
         return self.head is not None and name.startswith(self._names[self.head] + ".")
 
+    def is_needed(self, name: str) -> bool:
+        """Whether a checkpoint has to have it."""
+        optional = self.model._keys_to_ignore_on_load_missing or ()
+        return isinstance(self._empty[name], nn.Parameter) and not any(re.search(pattern, name) for pattern in optional)
+
     def needs_float32(self, parameter: str, dtype: torch.dtype) -> bool:
         return any(re.search(pattern.replace("*", ".*"), parameter) for pattern in self.model._get_dtype_plan(dtype))
 
-    def sources(self, block: int | None) -> list[str]:
+    def sources(self, block: int | None, filled: Collection[str] = ()) -> list[str]:
         """The source tensors of a block. `None` stands for the stem: what runs before and between the blocks."""
-        return list(dict.fromkeys(origin.name for name in self.parameters(block) for origin in self.origins[name]))
+        names = (name for name in self.parameters(block) if name not in filled)
+        return list(dict.fromkeys(origin.name for name in names for origin in self.origins[name]))
 
     def in_block(self, name: str) -> str:
         return name.removeprefix(self._stack_prefix).partition(".")[2]
@@ -103,8 +139,22 @@ class Skeleton:
     def parameters(self, block: int | None) -> list[str]:
         return self._parts.get(block, [])
 
-    def load(self, block: int | None, tensors: Mapping[str, Tensor], device: torch.device) -> None:
-        self._load(block, self.parameters(block), tensors, device)
+    def load(
+        self, block: int | None, tensors: Mapping[str, Tensor], device: torch.device, filled: Collection[str] = ()
+    ) -> None:
+        """The `filled` parameters are the caller's to `allocate` and fill."""
+        self._load(block, [name for name in self.parameters(block) if name not in filled], tensors, device)
+
+    def allocate(self, parameter: str, device: torch.device) -> None:
+        self._set(parameter, nn.Parameter(torch.empty_like(self._empty[parameter], device=device), False))
+
+    def load_head(self, read: Reader, device: torch.device) -> None:
+        for name in filter(self.in_head, self.origins):
+            (values,) = read([self.origins[name][0].name]).values()
+            self._set(name, nn.Parameter(values.to(device, self._empty[name].dtype), False))
+
+    def release_head(self) -> None:
+        self._release(filter(self.in_head, self.origins))
 
     def converted(self, parameter: str, tensors: Mapping[str, Tensor]) -> Tensor:
         """One parameter as the model would have it, from its origins among `tensors`."""
@@ -139,10 +189,10 @@ class Skeleton:
         if isinstance(embeddings := self.model.get_input_embeddings(), nn.Embedding):
             self._release([f"{self._names[embeddings]}.weight"])
 
-    def prepare_to_run(self, device: torch.device) -> None:
+    def prepare_to_run(self, device: torch.device, read: Reader | None = None) -> None:
         """Load the stem, and give the model whatever else it needs around its blocks."""
         self._compute_buffers(device)
-        self.load(None, self.source.read(self.sources(None)), device)
+        self.load(None, (read or self.source.read)(self.sources(None)), device)
         # A model takes its `device` from its first parameter, which may be in a tower that is never loaded.
         for module in self._names:
             if isinstance(module, transformers.PreTrainedModel):
@@ -175,8 +225,11 @@ class Skeleton:
 
     def _release(self, parameters: Iterable[str]) -> None:
         for name in parameters:
-            owner, _, attribute = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), attribute, self._empty[name])
+            self._set(name, self._empty[name])
+
+    def _set(self, name: str, values: Tensor) -> None:
+        owner, _, attribute = name.rpartition(".")
+        setattr(self.model.get_submodule(owner), attribute, values)
 
     def _find_stack(self) -> nn.ModuleList:
         """The decoder's largest list of modules."""
@@ -193,13 +246,12 @@ class Skeleton:
         return stack
 
     def _find_origins(self) -> dict[str, list[Origin]]:
-        renamings = _renamings(self._rules)
         converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         prefix = self.model.base_model_prefix
         origins: dict[str, list[Origin]] = {}
         for name in self.source.specs:
-            target, pattern = rename_source_key(name, renamings, converters, prefix, self._empty)
+            target, pattern = rename_source_key(name, self._renamings, converters, prefix, self._empty)
             if target not in self._empty and name in self._empty:
                 target, pattern = name, None
             if target not in self._empty:
@@ -219,15 +271,7 @@ class Skeleton:
         return origins
 
     def _check_complete(self) -> None:
-        optional = self.model._keys_to_ignore_on_load_missing or ()
-        missing = [
-            name
-            for name, empty in self._empty.items()
-            if name not in self.origins
-            and isinstance(empty, nn.Parameter)
-            and not any(re.search(pattern, name) for pattern in optional)
-        ]
-        if missing:
+        if missing := [name for name in self._empty if name not in self.origins and self.is_needed(name)]:
             raise BitpressError(
                 f"The source lacks {listing(missing)}, which {type(self.model).__name__} needs. "
                 "Check that config.json belongs to these weights and that no shard is missing."
@@ -244,7 +288,7 @@ class Skeleton:
 def loaded_names(source: Stored, modules: Iterable[str]) -> dict[str, str]:
     """What transformers calls these modules of a checkpoint. It renames none in a model that brings its own code."""
     try:
-        model = _build(source, source.dtype, trust_remote_code=False)
+        model = build(source, source.dtype, trust_remote_code=False)
     except BitpressError:
         return {name: name for name in modules}
     renamings, empty = _renamings(get_model_conversion_mapping(model)), model.state_dict()
@@ -277,7 +321,7 @@ def read_config(source: Stored, trust_remote_code: bool) -> Any:
     return config
 
 
-def _build(source: Stored, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def build(source: Stored, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     try:
         config = read_config(source, trust_remote_code)
         if getattr(config, "is_encoder_decoder", False):

@@ -4,41 +4,41 @@ A paused forward pass holds its embeddings and its hidden state in frames that a
 they are, and their storage is emptied and filled again.
 """
 
+import math
 import tempfile
 import weakref
 from collections.abc import Callable
 from functools import cached_property
-from typing import IO
+from typing import IO, Self
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..devices import total_memory
-
-DEVICE_SHARE, HOST_SHARE = 1 / 3, 1 / 2
-COPIES = 3  # of its hidden state that a batch may hold: the embeddings, the state, and a target for tuning
+from ..errors import reporting_disk_errors
 
 Restore = Callable[[Tensor], object]
 """Fills a tensor of bytes."""
 
 
 class Spill:
-    """Gives out the room, first come first served."""
+    """Gives out the room, first come first served. A batch is charged for `copies` of its hidden state."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._on_device = total_memory(device) * DEVICE_SHARE
-        self._on_host = 0.0 if device.type == "cpu" else total_memory(torch.device("cpu")) * HOST_SHARE
+    def __init__(self, on_device: float = math.inf, on_host: float = 0, copies: int = 1) -> None:
+        self._on_device, self._on_host = on_device / copies, on_host / copies
         self._end = 0
         self._free: dict[int, list[int]] = {}
 
     def shelf(self, hidden_bytes: int) -> "Shelf":
-        if self._on_device >= COPIES * hidden_bytes:
-            self._on_device -= COPIES * hidden_bytes
+        if self._on_device >= hidden_bytes:
+            self._on_device -= hidden_bytes
             return Shelf(None)
-        self._on_host -= COPIES * hidden_bytes
+        self._on_host -= hidden_bytes
         return Shelf(self._to_host if self._on_host >= 0 else self._to_disk)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         if self._end:
             self._file.close()
 
@@ -55,7 +55,8 @@ class Spill:
         start = free.pop() if free else self._end
         self._end = max(self._end, start + size)
         self._file.seek(start)
-        self._file.write(values.to("cpu", copy=True).numpy().data)  # a storage that NumPy has seen cannot shrink
+        with reporting_disk_errors(f"TMPDIR, where activations wait ({tempfile.gettempdir()}),"):
+            self._file.write(values.to("cpu", copy=True).numpy().data)  # a storage that NumPy has seen cannot shrink
 
         def restore(into: Tensor) -> None:
             buffer = torch.empty(size, dtype=torch.uint8)

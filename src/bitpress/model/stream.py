@@ -6,8 +6,8 @@ handed to the main thread, which loads the block, runs it and hands the output b
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
@@ -59,13 +59,17 @@ class _Abandoned(BaseException):
 
 
 class Forward(threading.Thread):
-    """One batch on its way through the model. `call` is where it waits; None once it is past the last block."""
+    """One batch on its way through the model. `call` is where it waits.
 
-    def __init__(self, model: nn.Module, batch: Tensor, depth: int, scout: bool, spill: Spill) -> None:
+    After the last block that is None, unless it goes on `to_head`, which counts as one block more.
+    """
+
+    def __init__(self, model: nn.Module, batch: Tensor, depth: int, spill: Spill, scout: bool, to_head: bool) -> None:
         super().__init__(daemon=True)
         self.call: Call | None = None
         self.tokens, self.length = batch.numel(), batch.shape[1]
-        self._model, self._batch, self._depth, self._scout = model, batch, depth, scout
+        self._model, self._batch, self._depth = model, batch, depth
+        self._scout, self._to_head, self._logits = scout or to_head, to_head, None
         self._spill, self._shelf = spill, NOWHERE
         self._calls: SimpleQueue[Call | Callable[[], Tensor] | Exception | None] = SimpleQueue()
         self._outputs: SimpleQueue[Any] = SimpleQueue()
@@ -78,12 +82,17 @@ class Forward(threading.Thread):
             self._outputs.put(output)
             self._wait()
 
+    def finish(self, logits: Tensor) -> Tensor | None:
+        """What the model returns when its head gives these."""
+        self.resume(logits)
+        return self._logits
+
     def run(self) -> None:
         # A thread that used several cores would keep a pool of workers of its own, and there can be hundreds of us.
         use_one_core()
         try:
             with torch.no_grad(), _ProductsOnMainThread():
-                self._model(input_ids=self._batch, use_cache=False)
+                self._logits = getattr(self._model(input_ids=self._batch, use_cache=False), "logits", None)
             self._calls.put(None)
         except _Abandoned:
             pass
@@ -104,11 +113,13 @@ class Forward(threading.Thread):
             if done < self._depth - 1:
                 raise _cannot_run(f"the code before layer {done + 1}", call) from call
             call = None  # what follows the last block is not loaded, and not needed
+        if done == self._depth:  # some heads are used more than once
+            call = None
         if call is not None and call.block <= done:
             raise BitpressError(
                 f"The model returns to layer {call.block} after layer {done}, so it cannot be streamed."
             )
-        self.call = self._shelved(call) if call is not None and call.block < self._depth else None
+        self.call = self._shelved(call) if call is not None and call.block < self._depth + self._to_head else None
 
     def _shelved(self, call: Call) -> Call:
         if not call.args:
@@ -121,9 +132,15 @@ class Forward(threading.Thread):
 
 
 @contextmanager
-def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -> Iterator[list[Forward]]:
+def paused(
+    model: Any,
+    blocks: Sequence[nn.Module],
+    batches: Iterable[Tensor],
+    spill: Spill,
+    to_head: bool = False,
+    report: Callable[[float], None] = lambda _: None,
+) -> Iterator[list[Forward]]:
     """Start a forward pass for each batch, and yield them all waiting at their first block."""
-    spill = Spill(batches[0].device)
     stops = [*blocks, *filter(None, [model.get_output_embeddings()])]
     forwards: list[Forward] = []
     threads = torch.get_num_threads()
@@ -131,9 +148,10 @@ def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -
         module.forward = partial(_pause, index)
     try:
         for batch in batches:
-            forwards.append(Forward(model, batch, len(blocks), not forwards, spill))
+            forwards.append(Forward(model, batch, len(blocks), spill, not forwards, to_head))
             forwards[-1].start()
             forwards[-1]._wait()
+            report(1)
         torch.set_num_threads(threads)
         yield forwards
     finally:
@@ -144,7 +162,25 @@ def paused(model: Any, blocks: Sequence[nn.Module], batches: Sequence[Tensor]) -
             forward.join()
         for module in stops:
             vars(module).pop("forward", None)
-        spill.close()
+
+
+def move_on(
+    forwards: Sequence[Forward],
+    block: nn.Module,
+    within: AbstractContextManager[object] | None = None,
+    report: Callable[[Forward], None] = lambda _: None,
+) -> None:
+    for forward in forwards:
+        assert forward.call is not None
+        with within or nullcontext():
+            output = forward.call.run(block, last=True)
+        forward.resume(output)
+        report(forward)
+
+
+def waiting_at(block: int, forwards: list[Forward]) -> list[Forward]:
+    """Usually all of them; but text passes by some blocks, such as those that attend to images."""
+    return [forward for forward in forwards if forward.call is not None and forward.call.block == block]
 
 
 class _ProductsOnMainThread(TorchFunctionMode):

@@ -27,6 +27,7 @@ class Watch(TorchFunctionMode):
     """While entered, calls `see(slot, input)` before each product with one of `linears`.
 
     `substitutes` are multiplied in place of the parameters that they are keyed by, and have the same shapes.
+    `inputs` change what a product is given.
     With `halved`, a float32 model does these products and its attention in bfloat16. Unlike autocast, which some
     models cannot run under, that changes the type of nothing that the model sees.
     With `in_int8`, bfloat16 products are done in int8 where that is accurate.
@@ -36,12 +37,14 @@ class Watch(TorchFunctionMode):
         self,
         model: nn.Module,
         linears: Iterable[Linear],
-        see: Callable[[Slot, Tensor], None],
+        see: Callable[[Slot, Tensor], None] = lambda slot, x: None,
         substitutes: Mapping[str, Tensor] | None = None,
         halved: bool = False,
         in_int8: bool = False,
+        inputs: Mapping[Slot, Callable[[Tensor], Tensor]] | None = None,
     ) -> None:
         super().__init__()
+        self._inputs = inputs
         self._model, self._see, self._substitutes, self._halved = model, see, substitutes or {}, halved
         self._int8: dict[Slot, int8.Int8Linear] | None = {} if in_int8 else None
         self._at = {linear.operand(linear.stored(model)).data_ptr(): linear for linear in linears}
@@ -56,6 +59,9 @@ class Watch(TorchFunctionMode):
 
         x, weight = args[place : place + 2]
         self._report(linear, x, weight)
+        if self._inputs and x.shape[-1] == linear.shape[1]:
+            x = self._altered(self._inputs, linear, x, weight)
+            args = (*args[:place], x, *args[place + 1 :])
         if (substitute := self._substitutes.get(linear.parameter)) is not None:
             offset = weight.storage_offset() - linear.stored(self._model).storage_offset()
             args = (
@@ -80,6 +86,14 @@ class Watch(TorchFunctionMode):
             return None
         output = self._int8[slot](rows).view(*x.shape[:-1], -1).to(x.dtype)
         return output if bias is None else output.add_(bias)
+
+    def _altered(
+        self, inputs: Mapping[Slot, Callable[[Tensor], Tensor]], first: Linear, x: Tensor, weight: Tensor
+    ) -> Tensor:
+        if weight.dim() == 2 or first.expert is None:
+            return inputs[first.slot](x) if first.slot in inputs else x
+        pairs = zip(x, weight, strict=True)
+        return torch.stack([self._altered(inputs, self._at[matrix.data_ptr()], rows, matrix) for rows, matrix in pairs])
 
     def _report(self, first: Linear, x: Tensor, weight: Tensor) -> None:
         if x.shape[-1] != first.shape[1]:

@@ -10,21 +10,21 @@ from glob import escape
 import torch
 
 from .checkpoint import Spec
+from .engines import Serving, readers
 from .errors import BitpressError, OptionError, listing
-from .formats import Contents, Format, check_contents, report_engines
+from .formats import Contents, Format, check_contents
 from .grids import Fp8ScaledIntGrid
 from .model import linears as kinds
 from .model.cache import Attention, find_attention
-from .model.linears import Left, Linear
+from .model.linears import Found, Left, Linear
 from .model.siblings import fused_name, matrix_name
 from .model.skeleton import Skeleton
 from .options import Options
 from .progress import Progress
-from .recipe import Recipe, Rule, scale_dtype
+from .recipe import GROUP_SIZES, Recipe, Rule, scale_dtype
 from .schemes import Scheme, make_scheme
 from .stats import Needs
 
-GROUP_SIZES = (128, 64, 32)
 ODD_SHARE = 0.05  # so few weights may be left for their shape, unless the user chose the group size
 
 SKIPPED = "by --skip or --only"
@@ -63,11 +63,15 @@ class Plan:
         return self.contents.dtype
 
     @cached_property
-    def depth(self) -> int:
-        """How many blocks have to run."""
-        return max(item.block for items in (self.schemes, self.attentions) for item in items) + 1
+    def layers(self) -> set[int]:
+        """The blocks in which there is something to do."""
+        return {item.block for items in (self.schemes, self.attentions) for item in items}
 
-    @property
+    @cached_property
+    def engines(self) -> dict[str, str | None]:
+        return readers(self.format.name, self.contents, Serving.of(self.options))
+
+    @cached_property
     def bits_per_weight(self) -> float:
         copied = set(self.copies.values())
         own = (spec.nbytes for name, spec in self.layout.items() if name not in copied and not name.endswith(".bias"))
@@ -106,10 +110,18 @@ class Plan:
         return Needs(gram, ranges=inputs or self.smooths or self.options.dump is not None or not gram)
 
 
-def make_plan(
-    skeleton: Skeleton, found: tuple[list[Linear], list[Left]], recipe: Recipe, dtype: torch.dtype, progress: Progress
-) -> Plan:
-    """`found` is what `find_linears` gave."""
+@dataclass(frozen=True)
+class Choice:
+    """What becomes of each linear."""
+
+    recipe: Recipe
+    """With the group sizes that were chosen."""
+    schemes: dict[Linear, Scheme]
+    left: list[Left]
+    contents: Contents
+
+
+def choose(skeleton: Skeleton, found: Found, recipe: Recipe, dtype: torch.dtype, progress: Progress) -> Choice:
     options, format = recipe.options, recipe.format
     linears, left = list(found[0]), list(found[1])
 
@@ -126,26 +138,29 @@ def make_plan(
 
     stored, settled = scale_dtype(format, options.scale_dtype, dtype), {}
     for rule in dict.fromkeys([recipe.main, *recipe.layers, *rules.values()]):
-        scheme = _with_group_size(rule, [linear for linear in linears if rules[linear] is rule], format, progress)
+        scheme = _with_group_size(rule, [linear for linear in linears if rules[linear] is rule], recipe, progress)
         settled[rule] = replace(rule, scheme=replace(scheme, scale_dtype=stored))
     recipe = replace(recipe, main=settled[recipe.main], layers=[settled[rule] for rule in recipe.layers])
     schemes = {linear: settled[rules[linear]].scheme for linear in linears}
 
-    contents = _contents(schemes, left, dtype, kv_cache=options.kv_cache is not None)
-    check_contents(format, contents, {linear.name: linear.shape for linear in linears})
-    report_engines(format, contents, progress)
+    contents = describe(skeleton, schemes, left, dtype, kv_cache=options.kv_cache is not None)
+    check_contents(format, contents)
+    return Choice(recipe, schemes, left, contents)
 
+
+def lay_out(skeleton: Skeleton, choice: Choice) -> Plan:
+    recipe, schemes, format = choice.recipe, choice.schemes, choice.recipe.format
     blocks: list[list[Linear]] = [[] for _ in skeleton.blocks]
-    for linear in linears:
+    for linear in schemes:
         blocks[linear.block].append(linear)
-    attentions = find_attention(skeleton) if options.kv_cache else []
-    copies = _copies(skeleton, linears)
-    changed = {one.block for one, scheme in schemes.items() if _folds(format, [scheme]) or scheme.tunable}
+    attentions = find_attention(skeleton) if recipe.options.kv_cache else []
+    copies = _copies(skeleton, list(schemes))
+    changing = {scheme for scheme in set(schemes.values()) if _folds(format, [scheme]) or scheme.tunable}
+    changed = {linear.block for linear, scheme in schemes.items() if scheme in changing}
     held_back = {name for index in changed for name in _own_sources(skeleton, index) if name in copies}
-    layout = _layout(skeleton, schemes, attentions, copies, format, dtype)
-    plan = Plan(recipe, schemes, blocks, left, attentions, contents, copies, held_back, layout)
-    progress.note(f"The quantized weights will take {plan.bits_per_weight:.2f} bits each, all told.")
-    return plan
+    layout = _layout(skeleton, schemes, attentions, copies, format, choice.contents.dtype)
+    contents = replace(choice.contents, size_bytes=sum(spec.nbytes for spec in layout.values()))
+    return Plan(recipe, schemes, blocks, choice.left, attentions, contents, copies, held_back, layout)
 
 
 def _unwanted(linears: list[Linear], left: list[Left], options: Options, progress: Progress) -> set[Linear]:
@@ -218,16 +233,17 @@ def _is_odd(linear: Linear, rule: Rule) -> bool:
     return linear.shape[0] < 32 or linear.shape[1] % (scheme.grid.group_size if scheme.has_fixed_groups else 32) != 0
 
 
-def _with_group_size(rule: Rule, linears: list[Linear], format: Format, progress: Progress) -> Scheme:
-    scheme, widths = rule.scheme, {linear.shape[1] for linear in linears}
+def _with_group_size(rule: Rule, linears: list[Linear], recipe: Recipe, progress: Progress) -> Scheme:
+    scheme, format, widths = rule.scheme, recipe.format, {linear.shape[1] for linear in linears}
     if scheme.weight_scales != "group" or not linears:
         return scheme
     fitting = [size for size in GROUP_SIZES if not any(width % size for width in widths)]
     size = scheme.grid.group_size
     if not (rule.sized or scheme.has_fixed_groups):
-        size = fitting[0] if fitting else GROUP_SIZES[-1]
+        size = next((size for size in fitting if size <= recipe.largest_group), GROUP_SIZES[-1])
         if fitting:
-            progress.note(f"Using groups of {size}, the largest of 128, 64 and 32 that divides every width.")
+            suits = "" if size == fitting[0] else " and suits the engine"
+            progress.note(f"Using groups of {size}, the largest of 128, 64 and 32 that divides every width{suits}.")
     if misfits := [linear for linear in linears if linear.shape[1] % size]:
         sizes = ", ".join(str(width) for width in sorted(widths) if width % size)
         globs = dict.fromkeys(f"--skip '*.{escape(linear.name.rpartition('.')[2])}'" for linear in misfits)
@@ -250,13 +266,10 @@ def _own_sources(skeleton: Skeleton, block: int) -> list[str]:
     return [skeleton.origins[name][0].name for name in skeleton.parameters(block) if name not in skeleton.tied]
 
 
-def _contents(schemes: Mapping[Linear, Scheme], left: list[Left], dtype: torch.dtype, kv_cache: bool) -> Contents:
+def describe(
+    skeleton: Skeleton, schemes: Mapping[Linear, Scheme], left: list[Left], dtype: torch.dtype, kv_cache: bool
+) -> Contents:
     names = [name for item in left if item.reason != kinds.EMBEDDING for name in (item.name, item.module)]
-    unlike = None  # transformers fails on these, or worse, loads random weights in their place
-    if any(linear.stacked_in_source for linear in schemes):
-        unlike = "quantized experts of a model that stores them in 3-D tensors, which it may leave at random values"
-    elif any(linear.rearranged or (linear.transposed and linear.expert is None) for linear in schemes):
-        unlike = "quantized linears that it transposes or splits on loading"
     return Contents(
         schemes={linear.name: scheme for linear, scheme in schemes.items()},
         left=list(dict.fromkeys(names + [whole for whole in map(fused_name, names) if whole.endswith("experts")])),
@@ -264,7 +277,11 @@ def _contents(schemes: Mapping[Linear, Scheme], left: list[Left], dtype: torch.d
         spellings={linear.name: linear.module for linear in schemes},
         skipped=[item.name for item in left if item.reason in (SKIPPED, ODD_SHAPE)],
         kv_cache=kv_cache,
-        unlike_transformers=unlike,
+        shapes={linear.name: linear.shape for linear in schemes},
+        heads=skeleton.heads,
+        experts=skeleton.experts,
+        stacked=any(linear.stacked_in_source for linear in schemes),
+        rearranged=any(linear.rearranged or (linear.transposed and linear.expert is None) for linear in schemes),
     )
 
 
@@ -281,7 +298,7 @@ def _copies(skeleton: Skeleton, linears: list[Linear]) -> dict[str, str]:
             if as_head == as_embedding:
                 if as_head.endswith(".".join(head.split(".")[-2:])):
                     copies[as_head] = embedding
-            elif torch.equal(*skeleton.source.read([as_head, as_embedding]).values()):
+            elif skeleton.source.same(as_head, as_embedding):
                 del copies[as_head]
     return copies
 

@@ -5,54 +5,46 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import __version__
-from .checkpoint import Spec
-from .checkpoint.card import conversion_card
-from .checkpoint.location import locate
-from .checkpoint.output import claim
-from .checkpoint.shards import ShardWriter
-from .configs import write_configs
-from .errors import BitpressError, OptionError, reporting_disk_errors
-from .formats import FORMATS, Contents, Format, check_contents, report_engines
-from .formats.reader import QuantizedCheckpoint
-from .grids import IntGrid, Quantized
-from .model.siblings import is_expert, matrix_name
-from .model.skeleton import loaded_names
-from .options import FormatName, LogLevel, Options, StrPath, parse_size
-from .progress import Progress
-from .result import Converted
-from .schemes import Scheme
+from .. import __version__, engines
+from ..checkpoint import Spec
+from ..checkpoint.card import conversion_card
+from ..checkpoint.location import locate
+from ..checkpoint.output import claim
+from ..checkpoint.shards import ShardWriter
+from ..configs import write_configs
+from ..errors import BitpressError, OptionError, reporting_disk_errors
+from ..formats import FORMATS, Contents, Format, check_contents
+from ..formats.reader import QuantizedCheckpoint
+from ..grids import IntGrid, Quantized
+from ..model.siblings import is_expert, matrix_name
+from ..model.skeleton import loaded_names
+from ..options import CONVERT_OPTIONS, FormatName, StrPath, parse_size
+from ..progress import Progress
+from ..result import Converted
+from ..schemes import Scheme
+from . import only
 
-Shape = tuple[int, int]
 
-
-def convert(
-    checkpoint: StrPath,
-    out: StrPath,
-    *,
-    format: FormatName,
-    max_shard_size: str | int = "5GB",
-    revision: str | None = None,
-    overwrite: bool = False,
-    log_level: LogLevel = "info",
-) -> Converted:
+def convert(checkpoint: StrPath, out: StrPath, *, format: FormatName, **options: Any) -> Converted:
     """Repack a quantized `checkpoint`, a hub id or a folder, in another format. Nothing is rounded again."""
     began, folder = time.monotonic(), Path(out).expanduser()
-    Options(format=format, max_shard_size=max_shard_size, revision=revision, overwrite=overwrite, log_level=log_level)
-    with reporting_disk_errors(folder), Progress(log_level) as progress:
+    chosen = only(("format", *CONVERT_OPTIONS), options | {"format": format})
+    with reporting_disk_errors(folder), Progress(chosen.log_level, chosen.progress) as progress:
         progress.phase("Reading the checkpoint")
-        location = locate(checkpoint, revision)
+        location = locate(checkpoint, chosen.revision)
         with claim(folder, location.folder) as output:
             source, target = QuantizedCheckpoint(location), FORMATS[format]()
             if target.name == source.format.name:
                 raise OptionError(f"{location.name} is already in the {format} format.")
-            contents, shapes = _survey(source, target, progress)
-            check_contents(target, contents, shapes)
-            report_engines(target, contents, progress)
+            contents = _survey(source, target, progress)
+            check_contents(target, contents)
+            shapes, refusals = contents.shapes, engines.readers(target.name, contents, engines.Serving())
+            engines.announce(refusals, progress)
 
             copies, kv_scales = source.others, _kv_scales(source, target)
             layout = {name: Spec(tuple(x.shape), x.dtype) for name, x in kv_scales.items()}
@@ -61,9 +53,18 @@ def convert(
             for name, scheme in contents.schemes.items():
                 layout |= {f"{name}.{part}": x for part, x in parts_of(shapes[name], scheme, contents.dtype).items()}
             size = sum(spec.nbytes for spec in layout.values())
-            output.begin(size, overwrite, location.folder, location.side_files(private=()))
-
-            writer = ShardWriter(output.staging, layout, parse_size(max_shard_size))
+            origin = {"name": location.name, "identity": source.identity()}
+            job: dict[str, Any] = {
+                "bitpress": __version__,
+                "source": origin,
+                "recipe": {"format": format},
+                "data": [],
+                "tokens": None,
+            }
+            writer = ShardWriter(output.staging, layout, parse_size(chosen.max_shard_size))
+            output.check_room(size)
+            output.begin(job, writer, chosen.overwrite)
+            output.copy_files(location.folder, location.side_files(private=()))
             writer.write(kv_scales)
             progress.phase("Repacking", total=len(copies) + len(shapes))
             for name in copies:
@@ -75,10 +76,9 @@ def convert(
             writer.finish()
 
             write_configs(output.staging, source, target, contents, {})
-            result = Converted(Path(), source.format.name, target.name, len(shapes), size, target.engines(contents))
+            result = Converted(Path(), source.format.name, target.name, len(shapes), size, refusals)
             (output.staging / "README.md").write_text(conversion_card(location, result), "utf-8", "replace")
-            origin = {"name": location.name, "identity": source.identity()}
-            output.publish({"bitpress": __version__, "source": origin, "converted": result.to_dict()})
+            output.publish(job | {"converted": result.to_dict()})
     return replace(result, out=folder, seconds=time.monotonic() - began)
 
 
@@ -115,13 +115,17 @@ def _difference(old: Quantized, new: Quantized) -> str | None:
     return None if torch.equal(old.codes, new.codes) else "codes"
 
 
-def _survey(source: QuantizedCheckpoint, target: Format, progress: Progress) -> tuple[Contents, dict[str, Shape]]:
+def _survey(source: QuantizedCheckpoint, target: Format, progress: Progress) -> Contents:
     """Reads everything once: only the numbers tell whether zero points are needed, and how wide the scales must be."""
     schemes, shapes, centred, narrow = {}, {}, True, True
     progress.phase("Checking the linears", total=len(source.linears))
     for name in source.linears:
         schemes[name], weight = source.linear(name)
         shapes[name] = weight.shape
+        if weight.places is not None:
+            raise BitpressError(
+                f"{name} has groups that are scattered by act-order (desc_act), which cannot be repacked."
+            )
         floats = (x for x in (weight.scales, weight.input_scale) if x is not None)
         narrow &= all(torch.equal(x.to(source.dtype).float(), x) for x in floats)
         if isinstance(grid := weight.grid, IntGrid):
@@ -138,7 +142,7 @@ def _survey(source: QuantizedCheckpoint, target: Format, progress: Progress) -> 
     skipped = [name for name in left if matrix_name(name).rpartition(".")[2] in kinds or is_expert(name)]
     spellings = loaded_names(source, [*left, *schemes])
     left = list(dict.fromkeys([*left, *map(spellings.__getitem__, left)]))
-    return Contents(schemes, left, source.dtype, spellings, skipped, kv_cache=bool(source.kv_scales)), shapes
+    return Contents(schemes, left, source.dtype, spellings, skipped, bool(source.kv_scales), shapes)
 
 
 def _signed(scheme: Scheme) -> Scheme:

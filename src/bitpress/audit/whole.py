@@ -1,0 +1,100 @@
+"""A checkpoint as a whole: tensors that are missing or stray, and linears that disagree with one another."""
+
+import re
+from collections.abc import Iterator, Mapping
+from statistics import median_low
+
+from ..checkpoint.source import Stored, is_sound
+from ..formats.reader import QuantizedCheckpoint
+from ..model.siblings import fused_name, matrix_name
+from ..result import Finding
+from ..verdict.decoded import Decoded
+from .linears import Seen
+
+STRAY_SIZE = 40  # times that of the same projection in other layers
+
+# Tensors that sound checkpoints have and transformers does not load.
+_UNUSED = r"(^|\.)(mtp|visual|vision_\w+)\.|inv_freq$|position_ids$|\.(attn|attention)\.(masked_)?bias$"
+
+
+def against_model(stored: QuantizedCheckpoint, model: Decoded, source: Stored | None) -> Iterator[Finding]:
+    skeleton, format, strays = model.skeleton, stored.format, set(model.strays)
+    for name in model.missing():
+        module = name.removesuffix(".weight")
+        rest = {stray for stray in strays if stray.startswith(f"{module}.")}
+        strays -= rest
+        yield Finding(f"{module}.{format.marker}" if rest else name, "is missing.")
+
+    unused = re.compile("|".join([_UNUSED, *(skeleton.model._keys_to_ignore_on_load_unexpected or ())]))
+    for name in sorted(strays):
+        beyond = (skeleton.block_of(skeleton.renamed(name)) or 0) >= len(
+            skeleton.blocks
+        )  # layers that predict further tokens
+        excused = unused.search(name) or (beyond and skeleton.setting("num_nextn_predict_layers", "num_mtp_layers"))
+        if not (excused or (source and name in source.specs)):
+            yield Finding(name, "is stray: the model has no place for it.")
+    if source is not None:
+        for name in sorted(source.specs.keys() - model.stored_as.keys() - stored.specs.keys()):
+            further = "mtp" in name.split(".") or (skeleton.block_of(name) or 0) >= len(skeleton.blocks)
+            if further and name.removesuffix(".weight") not in stored.linears:
+                yield Finding(name, "is missing, though the source has it.")
+
+    plain = [name for linears in model.blocks for name in linears.values() if name not in stored.linears]
+    heads = ["lm_head"] * (format.lists_head and hasattr(skeleton.model, "lm_head") and "lm_head" not in stored.linears)
+    for name in plain + heads:
+        broken = f"{name}.weight" in stored.specs and stored.specs[f"{name}.weight"].dtype.itemsize == 1
+        if broken:
+            yield Finding(f"{name}.{format.marker}", "is missing.")
+        elif format.declared(stored.quantization, name) is not None:
+            yield Finding(name, "is in floating point, but the config says that it is quantized.")
+    for name, own in model.stored_as.items():
+        wanted, found = skeleton.source.specs.get(name), stored.specs.get(own)
+        if wanted and found and own.removesuffix(".weight") not in stored.linears and found.shape != wanted.shape:
+            yield Finding(own, f"is {list(found.shape)}, but the config implies {list(wanted.shape)}.")
+
+
+def unquantized(stored: QuantizedCheckpoint) -> Iterator[Finding]:
+    for name in stored.others:
+        if not is_sound(stored.read([name], mapped=True)[name]):
+            yield Finding(name, "holds NaN or infinity.")
+    for name, scale in stored.read(stored.kv_scales).items():
+        if not ((scale.float() > 0) & scale.float().isfinite()).all():
+            yield Finding(name, "is no positive number.")
+    said = stored.quantization.get("kv_cache_scheme") or stored.quantization.get("kv_cache_quant_algo")
+    if stored.kv_scales and not said:
+        yield Finding(stored.kv_scales[0], "is stray: the config has no quantized cache.")
+    if isinstance(said, dict) and not said.get("dynamic") and not stored.kv_scales and stored.format.lists_head:
+        yield Finding("kv_cache_scheme", "is in the config, but there are no scales for the cache.")
+
+
+def among_linears(stored: QuantizedCheckpoint, seen: Mapping[str, Seen]) -> Iterator[Finding]:
+    fused: dict[str, str] = {}
+    matrices: dict[str, str] = {}
+    sizes: dict[str, list[float]] = {}
+    for name, own in seen.items():
+        first = fused.setdefault(fused_name(name), name)
+        if (own.scheme.name, own.scheme.grid.group_size) != (
+            seen[first].scheme.name,
+            seen[first].scheme.grid.group_size,
+        ):
+            yield Finding(name, "has another scheme than a sibling that engines fuse it with.")
+        first = matrices.setdefault(matrix_name(name), name)
+        for what in sorted(own.shared.keys() | seen[first].shared.keys()):
+            if own.shared.get(what) != seen[first].shared.get(what):
+                yield Finding(
+                    name, f"has another {what} than its sibling {first.rpartition('.')[2]}; engines keep one."
+                )
+        sizes.setdefault(_role(name), []).append(own.size)
+    for name in stored.left():
+        if fused_name(name) in fused:
+            yield Finding(name, "is in floating point, but engines fuse it with siblings that are quantized.")
+    usual = {role: median_low(found) for role, found in sizes.items()}
+    for name, own in seen.items():
+        if own.size > STRAY_SIZE * usual[_role(name)] > 0:
+            yield Finding(
+                f"{name}.{stored.format.marker}", f"makes weights over {STRAY_SIZE} times those of other layers."
+            )
+
+
+def _role(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name)

@@ -1,0 +1,204 @@
+"""One loaded block's turn: gather its statistics, smooth, solve, and hand the weights to the outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .devices import cpu_has_fast_int8
+from .errors import BitpressError, listing
+from .gather import Gathering, Group
+from .grids import WHOLE, Fp8Grid
+from .job import Job
+from .model.cache import Peaks, caching_with
+from .model.folds import Fold, Probe
+from .model.stream import Forward, move_on, waiting_at
+from .planning import Plan
+from .progress import by_share
+from .smoothing import Smoothing
+from .solve import Solver
+from .stats import Needs
+from .target import Target
+from .tuning import Tuning
+
+
+class Streams(NamedTuple):
+    """The batches on their way through the model."""
+
+    sources: list[Forward]
+    twins: list[Forward]
+    """The same rows in the quantized model, for the best effort."""
+    probes: list[Forward]
+
+    def at(self, block: int) -> "Streams":
+        return Streams(*(waiting_at(block, forwards) for forwards in self))
+
+    def without_openings(self) -> "Streams":
+        return Streams(*([one for one in forwards if one.length > 1] or forwards for forwards in self))
+
+
+class BlockQuantizer:
+    """`advance` is told of work in the seconds that it was expected to take."""
+
+    def __init__(self, job: Job, targets: Sequence[Target], advance: Callable[[float], None]) -> None:
+        self._job, self._skeleton, self._targets, self._advance = job, job.skeleton, targets, advance
+        self._folds: dict[object, list[Fold]] = {}
+
+    def quantize(self, index: int, streams: Streams) -> None:
+        skeleton, step = self._skeleton, self._job.progress.step
+        targets = [target for target in self._targets if index in target.pending]
+        step("smoothing")
+        probe = self._probe(index, streams)
+        folds = list(filter(probe.confirms, self._folds_of(probe))) if probe else []
+        solvers = {target: self._solver(index, target.plan, probe, folds) for target in targets}
+        caches = {item.module: Peaks() for target in targets for item in target.plan.attentions if item.block == index}
+        tuned: dict[str, Tensor] = {}
+        step("gathering")
+        with caching_with(skeleton.model, caches):
+            if targets[0].plan.runs_twice:
+                ((target, solver),) = solvers.items()
+                tuned = self._solve_beside_source(index, target, solver, streams)
+            else:
+                for groups in map(self._checked, self._gathering(index).from_source(streams.sources)):
+                    for target, solver in solvers.items():
+                        step("smoothing")
+                        solver.smoothing.choose(groups)
+                        step("solving")
+                        self._observe(target, solver.smoothing, groups)
+                        for linear, weight in solver.solve(groups, last=target is targets[-1]):
+                            target.put(linear, weight)
+                    step("gathering")
+        step("writing")
+        for target, solver in solvers.items():
+            self._finish(index, target, solver, tuned, caches)
+        move_on(streams.probes, skeleton.blocks[index])
+
+    def pass_through(self, index: int, streams: Streams) -> None:
+        """Leaves everything as quantizing the block would have, so that a resumed run gives the same bytes."""
+        self._job.progress.step("running finished layers")
+        if probe := self._probe(index, streams) if any(index in one.plan.layers for one in self._targets) else None:
+            self._folds_of(probe)
+        self._gathering(index, gathers=False).pass_through(streams.sources)
+        move_on(streams.probes, self._skeleton.blocks[index])
+
+    def _solve_beside_source(self, index: int, target: Target, solver: Solver, streams: Streams) -> dict[str, Tensor]:
+        """The best effort, for which the quantized model runs too. Returns the source tensors that were tuned."""
+        skeleton, plan, smoothing, step = self._skeleton, target.plan, solver.smoothing, self._job.progress.step
+        gathering, (sources, twins, _) = self._gathering(index), streams
+        if plan.smooths:  # all factors are needed before the first linear is solved
+            for groups in map(self._checked, gathering.preview(sources)):
+                smoothing.choose(groups)
+        gathering.outputs, solved = {} if plan.tunes else None, {}
+        for groups in map(self._checked, gathering.from_both(sources, twins)):
+            step("solving")
+            self._observe(target, smoothing, groups)
+            for linear, solved[linear] in solver.solve(groups, last=True):
+                gathering.adopt(linear, smoothing.undo(linear, solved[linear].dequantize()))
+            step("gathering")
+
+        tuned = {}
+        if gathering.outputs is not None:
+            step("tuning")
+            norms = {} if plan.smooths else self._norms(index, plan)  # a smoothed norm has to match its factor
+            tuning = Tuning(skeleton.model, skeleton.blocks[index], solved, smoothing.undo, list(norms))
+            pairs = zip(twins, sources, strict=True)
+            examples = [(twin.call, gathering.outputs[one]) for twin, one in pairs if twin.call and twin.length > 1]
+            tuning.run(examples, by_share(self._advance, self._job.timing.layer(index).tune))
+            solved, tuned = tuning.weights(), {norms[name]: values for name, values in tuning.norms().items()}
+        for linear, weight in solved.items():
+            target.put(linear, weight)
+        return tuned
+
+    def _norms(self, index: int, plan: Plan) -> dict[str, str]:
+        """The block's weight vectors that can be rewritten, with their names in the source."""
+        origins = {name: self._skeleton.origins[name][0] for name in self._skeleton.parameters(index)}
+        plain = {name: origin.name for name, origin in origins.items() if origin.part is None}
+        vectors = (name for name, stored in plain.items() if len(self._skeleton.source.specs[stored].shape) == 1)
+        return {name: plain[name] for name in vectors if name.endswith(".weight") and plain[name] in plan.held_back}
+
+    def _gathering(self, index: int, gathers: bool = True) -> Gathering:
+        job, plans, seconds = self._job, [target.plan for target in self._targets], self._job.timing.layer(index)
+        # The best effort aims at the source's outputs, so it needs them exact.
+        rough = plans[0].options.dtype == "auto" and not plans[0].runs_twice
+        return Gathering(
+            self._skeleton,
+            index,
+            list(dict.fromkeys(linear for plan in plans for linear in plan.blocks[index])),
+            job.device,
+            Needs(any(plan.needs.gram for plan in plans), any(plan.needs.ranges for plan in plans)),
+            job.budget.statistics,
+            in_int8=rough and job.device.type == "cpu" and cpu_has_fast_int8(),
+            report=lambda share: self._advance(share * (seconds.run + seconds.gather * gathers)),
+        )
+
+    def _solver(self, index: int, plan: Plan, probe: Probe | None, folds: list[Fold]) -> Solver:
+        seconds = self._job.timing.layer(index)
+        weights = sum(linear.count for target in self._targets for linear in target.plan.blocks[index])
+
+        def report(count: float) -> None:
+            self._advance((seconds.smooth + seconds.solve) * count / weights)
+
+        return Solver(plan, Smoothing(self._skeleton, plan, index, probe, folds), self._job.budget.solver, report)
+
+    def _probe(self, index: int, streams: Streams) -> Probe | None:
+        return next((Probe(self._skeleton.blocks[index], one.call) for one in streams.probes if one.call), None)
+
+    def _folds_of(self, probe: Probe) -> list[Fold]:
+        """Searched once for each kind of block."""
+        kind = tuple((name, parameter.shape) for name, parameter in probe.parameters.items())
+        if kind not in self._folds:
+            self._folds[kind] = probe.search()
+        return self._folds[kind]
+
+    def _checked(self, groups: list[Group]) -> list[Group]:
+        for group in groups:
+            if not group.inputs.is_finite():
+                overflow = self._skeleton.dtype == torch.float16
+                raise BitpressError(
+                    f"The input of {group.linears[0].name} is not finite in {self._skeleton.dtype}. "
+                    + ("Use --dtype bfloat16." if overflow else "Check that the source runs in transformers.")
+                )
+        return groups
+
+    def _observe(self, target: Target, smoothing: Smoothing, groups: list[Group]) -> None:
+        for group in groups:
+            for linear in (linear for linear in group.linears if linear in target.plan.schemes):
+                if linear.is_expert:
+                    target.record.tokens[linear.name] = group.inputs.tokens
+                if group.starved:
+                    target.record.starved[linear.name] = group.inputs.tokens
+                if target.plan.schemes[linear].static and not group.inputs.tokens and not linear.is_expert:
+                    raise BitpressError(f"No text reaches {linear.name}, so it can have no static scale. --skip it.")
+                if target.dump:
+                    weight, factor = linear.weight(self._skeleton), smoothing.factor(linear)
+                    target.dump.add_ranges(linear, weight, group.inputs.ranges().peaks, factor)
+                    if target.plan.smooths:
+                        target.dump.add_smoothed({f"{linear.name}.weight": smoothing.weight(linear).to(weight.dtype)})
+
+    def _finish(
+        self, index: int, target: Target, solver: Solver, tuned: dict[str, Tensor], caches: dict[str, Peaks]
+    ) -> None:
+        plan, smoothing, record = target.plan, solver.smoothing, target.record
+        changed = smoothing.carried_over() | tuned
+        unchanged = [name for name in self._skeleton.sources(index) if name in plan.held_back and name not in changed]
+        target.copy(self._skeleton.source.read(unchanged) | changed)
+        for attention in (attention for attention in plan.attentions if attention.block == index):
+            assert plan.format.kv_scales is not None
+            keys, values = caches[attention.module].peaks
+            peaks = keys, values * smoothing.largest_gain(attention.module)
+            for part, peak in zip(plan.format.kv_scales, peaks, strict=True):
+                scale = Fp8Grid(WHOLE, height=WHOLE).frame(peak.view(1, 1), peak).view(()) if peak else peak + 1
+                target.write({f"{attention.name}.{part}": plan.format.encode_kv_scale(scale, plan.dtype)})
+        if target.dump:
+            target.dump.add_smoothed(changed)
+        if smoothing.failed:
+            record.warnings += [
+                f"Smoothing through {', '.join(smoothing.failed)} changed the layer, so it was left out."
+            ]
+        if solver.unfactorized:
+            record.warnings += [f"{listing(solver.unfactorized)} had unusable statistics, and were rounded to nearest."]
+        for warning in record.warnings:
+            self._job.progress.warn(warning)
+        record.errors = solver.errors
+        target.commit(index)

@@ -1,0 +1,159 @@
+"""`bitpress.check`: audits a quantized checkpoint from any tool, on the CPU."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from .. import engines
+from ..audit import distance, files, linears, whole
+from ..audit.linears import Seen
+from ..calibration.held_out import HeldOut, from_reserve, random_rows
+from ..calibration.rows import BadRow
+from ..calibration.tokens import Encoder, NoTokenizer
+from ..checkpoint.location import locate
+from ..checkpoint.source import Source
+from ..devices import CPU
+from ..errors import BitpressError, OptionError, gist, listing, reporting_disk_errors
+from ..formats.reader import MALFORMED, QuantizedCheckpoint, Unsupported
+from ..job import open_model
+from ..model.linears import find_linears
+from ..model.outline import Outline
+from ..model.skeleton import Skeleton
+from ..options import CHECK_OPTIONS, Options, StrPath
+from ..planning import describe
+from ..progress import Progress
+from ..result import Audit, Finding
+from ..verdict.decoded import Decoded
+from . import only
+
+ROWS, LENGTH = 2, 192  # that each block's outputs are compared on
+
+
+def check(checkpoint: StrPath, *, source: StrPath | None = None, **options: Any) -> Audit:
+    """Faults are returned, not raised. The keywords are the command's flags."""
+    chosen = only(CHECK_OPTIONS, options)
+    serving = engines.Serving.of(chosen)
+    if serving.engine is None and (chosen.gpu or chosen.tp or chosen.ep):
+        raise OptionError("--gpu, --tp and --ep are about an engine. Name it with --engine.")
+    with reporting_disk_errors("the hub's cache"), Progress(chosen.log_level, chosen.progress) as progress:
+        progress.phase("Reading the checkpoint")
+        location, original = (
+            locate(checkpoint, chosen.revision),
+            None if source is None else Source(locate(source, None)),
+        )
+        origin = original.location if original else None
+        faults = list(files.lost_files(location, origin))
+        notes = []
+        if lost := files.other_lost_files(location, origin):
+            notes.append(f"It lacks {listing(lost)}.")
+        try:
+            stored = QuantizedCheckpoint(location)
+        except Unsupported:
+            raise
+        except BitpressError as error:
+            return Audit(None, 0, [*faults, Finding(location.name, str(error))], notes)
+        stored.download()
+        try:
+            faults += _audit(stored, original, chosen, notes, progress)
+        except MALFORMED as error:
+            faults.append(Finding("quantization_config", f"is malformed ({type(error).__name__}: {gist(error)})."))
+    return Audit(stored.format.name, len(stored.linears), list(dict.fromkeys(faults)), notes)
+
+
+def _audit(
+    stored: QuantizedCheckpoint, source: Source | None, options: Options, notes: list[str], progress: Progress
+) -> list[Finding]:
+    serving, model = engines.Serving.of(options), None
+    try:
+        model = _as_model(open_model(Outline(stored.location, options.trust_remote_code), options, CPU, False), stored)
+    except BitpressError as error:
+        if serving.engine or source:
+            raise
+        notes.append(f"Missing and stray tensors were not looked for. {error}")
+    shapes = {name: linear.shape for block in model.blocks for linear, name in block.items()} if model else {}
+    seen: dict[str, Seen] = {}
+    faults = [*(whole.against_model(stored, model, source) if model else ())]
+    faults += _each_linear(stored, shapes, seen, notes, progress)
+    decodes = not faults and len(seen) == len(stored.linears)
+    faults += [*whole.unquantized(stored), *whole.among_linears(stored, seen)]
+    if any(one.signed for one in seen.values()):
+        notes.append("It has negative scales, which a few kernels misread.")
+    if model and serving.engine and (reason := _refusal(stored, model, seen, serving)):
+        faults.append(Finding(serving.engine, f"does not load {reason}."))
+
+    if source is None:
+        notes.append("Without --source, it was not compared with the model that it was made from.")
+    elif not decodes:
+        notes.append("It was not compared with the source, which needs every tensor to be in order.")
+    else:
+        beside = _as_model(open_model(source, options, CPU), stored)
+        beside.require_all(stored.location.name)
+        faults += distance.far_weights(stored, beside, progress)
+        rough = any(
+            one.scheme.static or (one.scheme.activations and one.scheme.name.endswith("fp4")) for one in seen.values()
+        )
+        faults += distance.far_outputs(beside, _rows(beside.skeleton, options, progress), rough, progress)
+    return faults
+
+
+def _each_linear(
+    stored: QuantizedCheckpoint,
+    shapes: Mapping[str, tuple[int, int]],
+    seen: dict[str, Seen],
+    notes: list[str],
+    progress: Progress,
+) -> Iterator[Finding]:
+    progress.phase("Checking the linears", len(stored.linears))
+    unchecked: dict[str, list[str]] = {}
+    for name in stored.linears:
+        progress.advance(1)
+        parts = stored.read_linears([name])[name]
+        try:
+            scheme, weight = stored.decode(name, parts)
+        except Unsupported as error:
+            unchecked.setdefault(str(error).removeprefix(f"{name} has "), []).append(name)
+            continue
+        except BitpressError as error:
+            lacking = error.__cause__.args[0] if isinstance(error.__cause__, KeyError) else None
+            yield (
+                Finding(f"{name}.{lacking}", "is missing.")
+                if lacking
+                else Finding(name, str(error).removeprefix(f"{name} "))
+            )
+            continue
+        if misfits := list(linears.against_config(stored, name, scheme, weight, shapes.get(name, weight.shape))):
+            yield from misfits
+            continue
+        yield from linears.bad_numbers(name, scheme, weight, parts)
+        seen[name] = linears.see(scheme, weight, parts)
+    if len(unchecked) and sum(map(len, unchecked.values())) == len(stored.linears):
+        raise Unsupported(f"Nothing could be checked: {stored.location.name} has {next(iter(unchecked))}")
+    notes += [f"{listing(names)} went unchecked, for {reason}" for reason, names in unchecked.items()]
+
+
+def _as_model(skeleton: Skeleton, stored: QuantizedCheckpoint) -> Decoded:
+    return Decoded(skeleton, find_linears(skeleton)[0], stored, CPU)
+
+
+def _refusal(
+    stored: QuantizedCheckpoint, model: Decoded, seen: Mapping[str, Seen], serving: engines.Serving
+) -> str | None:
+    assert serving.engine is not None
+    names = {linear: name for block in model.blocks for linear, name in block.items()}
+    schemes = {linear: seen[name].scheme for linear, name in names.items() if name in seen}
+    contents = replace(
+        describe(model.skeleton, schemes, [], model.skeleton.dtype, bool(stored.kv_scales)),
+        skipped=[name for name in names.values() if name not in stored.linears],
+        size_bytes=sum(spec.nbytes for spec in stored.specs.values()),
+        act_order=any(one.act_order for one in seen.values()),
+    )
+    return engines.refusal(serving.engine, stored.format.name, contents, serving)
+
+
+def _rows(skeleton: Skeleton, options: Options, progress: Progress) -> HeldOut:
+    encoder = Encoder(skeleton.source.location, skeleton.vocabulary, skeleton.context, options, progress)
+    length = min(LENGTH, encoder.length)
+    with suppress(NoTokenizer, BadRow):
+        return from_reserve(encoder, length, ROWS * length)
+    return HeldOut(random_rows(range(skeleton.vocabulary), length, ROWS), "random tokens")

@@ -1,0 +1,79 @@
+"""`bitpress.evaluate`: any checkpoints against their source, side by side, one block at a time."""
+
+import os
+from typing import Any, Literal
+
+import torch
+
+from .. import devices
+from ..calibration import prepare
+from ..calibration.held_out import MOST_TOKENS, HeldOut, from_reserve, wikitext
+from ..calibration.sources import find_sources, wikitext_test
+from ..calibration.tokens import Encoder
+from ..checkpoint.location import locate
+from ..checkpoint.source import Source
+from ..costs.memory import Caps, room_for_activations
+from ..errors import BitpressError, OptionError, reporting_disk_errors
+from ..formats.reader import QuantizedCheckpoint, is_quantized
+from ..job import open_model
+from ..model.linears import find_linears
+from ..model.skeleton import Skeleton
+from ..options import EVAL_OPTIONS, Options, StrPath
+from ..progress import Progress
+from ..result import Evaluation
+from ..verdict.comparison import Comparison
+from ..verdict.decoded import Decoded
+from . import only
+
+SAMPLES = 16
+
+
+def evaluate(
+    source: StrPath, *checkpoints: StrPath, protocol: Literal["wikitext"] | None = None, **options: Any
+) -> Evaluation:
+    """Measure `checkpoints` against `source`; with none, just its perplexity. The keywords are the command's flags."""
+    chosen = only(EVAL_OPTIONS, {"samples": SAMPLES} | options)
+    if protocol not in (None, "wikitext"):
+        raise OptionError(f"--protocol is {protocol!r}; the only one is wikitext.")
+    with reporting_disk_errors("TMPDIR"), Progress(chosen.log_level, chosen.progress) as progress:
+        device = devices.choose(chosen.device)
+        progress.phase("Reading the models")
+        skeleton = open_model(Source(locate(source, chosen.revision)), chosen, device)
+        models = {os.fspath(name): _open(name, skeleton.source, chosen, device) for name in checkpoints}
+        held = _rows(skeleton, chosen, protocol, options.get("samples"), progress)
+        comparison = Comparison(skeleton, list(models.values()), devices.batch_tokens(device), held, device)
+        try:
+            with comparison.run(room_for_activations(skeleton, Caps.of(chosen, device)), progress) as report:
+                perplexity, verdicts = comparison.score(chosen.max_kl, report)
+        except torch.OutOfMemoryError as error:
+            raise BitpressError(f"{device} ran out of memory. Lower --max-gpu-memory or --seq-len.") from error
+    tokens = sum(len(row) - 1 for row in held.rows)
+    return Evaluation(perplexity, tokens, held.name, dict(zip(models, verdicts, strict=True)))
+
+
+def _open(name: StrPath, source: Source, options: Options, device: torch.device) -> Decoded:
+    """It gets a skeleton of its own, as it may differ from the source outside the blocks too."""
+    location, skeleton = locate(name, None), open_model(source, options, device)
+    store = QuantizedCheckpoint(location) if is_quantized(location) else Source(location)
+    model = Decoded(skeleton, find_linears(skeleton)[0], store, device)
+    model.require_all(location.name)
+    return model
+
+
+def _rows(
+    skeleton: Skeleton, options: Options, protocol: str | None, samples: int | None, progress: Progress
+) -> HeldOut:
+    encoder = Encoder(skeleton.source.location, skeleton.vocabulary, skeleton.context, options, progress)
+    sources = [] if options.data is None else find_sources(options)
+    if encoder.length < 2:
+        raise OptionError("--seq-len must be at least 2, for there to be a token to predict.")
+    if protocol:
+        if len(sources) > 1:
+            raise OptionError("--protocol wikitext takes one --data.")
+        return wikitext(sources[0] if sources else wikitext_test(), encoder, options.data_field, samples)
+    if not sources:
+        return from_reserve(encoder, encoder.length, MOST_TOKENS)
+    drawn = prepare(sources, skeleton, options, progress, hold_out=False).rows
+    if not (rows := [row.ids for row in drawn if len(row.ids) > 1]):
+        raise BitpressError("Every row of --data has one token, which leaves nothing to predict. Give longer rows.")
+    return HeldOut(rows, ", ".join(source.name for source in sources))

@@ -1,0 +1,169 @@
+"""The memory that a job needs, and the sizes that keep it under its caps."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from ..devices import CPU, batch_tokens, logits_at_once, total_memory
+from ..display import size
+from ..errors import BitpressError
+from ..model.skeleton import Skeleton
+from ..options import Options, parse_size
+from ..stats import accumulator_bytes
+from .workload import Layer, Workload
+
+MB = 2**20
+HOST_SHARE, GPU_SHARE = 0.8, 0.9  # the default caps
+KERNELS = 140 * MB  # Numba and oneDNN, once they have run
+GPU_LIBRARIES, GPU_CONTEXT = 1500 * MB, 800 * MB  # on the host, and on the device
+PER_BATCH = MB // 2  # a thread, and its rotary table
+MARGIN = 1.1  # on the sizes below, where a cap has to hold
+RUNGS = 5
+SOLVER_BYTES = 14  # for each weight that is being solved
+READ_BYTES = 24 * MB  # of small tensors, which a run without data reads together
+
+
+class Caps(NamedTuple):
+    host: int
+    gpu: int | None
+
+    @classmethod
+    def of(cls, options: Options, device: torch.device, sharers: int = 1) -> "Caps":
+        """`sharers` is the number of ranks on this machine."""
+        host = parse_size(options.max_memory or int(HOST_SHARE * total_memory(CPU))) // sharers
+        if device == CPU:
+            return cls(host, None)
+        return cls(host, parse_size(options.max_gpu_memory or int(GPU_SHARE * total_memory(device))))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Sizes are in bytes. Each `rung` is thriftier and slower than the one before."""
+
+    rung: int
+    batch_tokens: int
+    statistics: int
+    solver: int
+    slack: int
+    """Freed memory that the allocator may sit on."""
+    reads_ahead: bool
+    copies: int
+    """Of its hidden state that a batch holds."""
+    on_device: int = 0
+    """Room for activations."""
+    on_host: int = 0
+    on_disk: int = 0
+    host_peak: int = 0
+    gpu_peak: int | None = None
+
+
+class CapTooLow(BitpressError):
+    def __init__(self, message: str, budget: Budget) -> None:
+        super().__init__(message)
+        self.budget = budget
+
+
+def budget_for(work: Workload, caps: Caps, device: torch.device, first_rung: int = 0) -> Budget:
+    """The fastest that fits. Activations get the room that is left."""
+    base = _resident() + (KERNELS if device == CPU else GPU_LIBRARIES)
+    for rung in range(min(first_rung, RUNGS - 1), RUNGS):
+        budget = _rung(rung, work, caps, device)
+        working, host = _working_set(work, budget, device)
+        host += base
+        if caps.gpu is None:
+            host, working = host + working, 0
+        least_host, least_gpu = int(base + MARGIN * (host - base) + budget.slack), int(GPU_CONTEXT + MARGIN * working)
+        host_room, gpu_room = max(caps.host - least_host, 0), max((caps.gpu or 0) - least_gpu, 0)
+
+        tokens = (work.rows.tokens + work.openings.tokens) * (1 + work.runs_twice)
+        tokens += work.held.tokens * (2 + len(work.plans))
+        activations = tokens * work.hidden * work.working * budget.copies
+        on_gpu = min(activations, int(gpu_room / MARGIN))
+        on_host = min(activations - on_gpu, int(host_room / MARGIN))
+        budget = replace(
+            budget,
+            on_device=on_host if caps.gpu is None else on_gpu,
+            on_host=0 if caps.gpu is None else on_host,
+            on_disk=activations - on_gpu - on_host,
+            host_peak=int(host + on_host + min(0.6 * budget.slack, (host - base) / 2)),
+            gpu_peak=None if caps.gpu is None else int(GPU_CONTEXT + working + on_gpu),
+        )
+        if least_host <= caps.host and least_gpu <= (caps.gpu or math.inf):
+            return budget
+    over_host = least_host > caps.host
+    flag, cap, least = (
+        ("--max-memory", caps.host, least_host) if over_host else ("--max-gpu-memory", caps.gpu, least_gpu)
+    )
+    raise CapTooLow(
+        f"This job needs {flag} {math.ceil((least + 32 * MB) / 1e7) * 10}MB or more, and has {size(cap or 0)}. "
+        "Allow it that much, or use a shorter --seq-len or a larger machine.",
+        budget,
+    )
+
+
+def room_for_activations(skeleton: Skeleton, caps: Caps) -> tuple[int, int]:
+    """On the device and on the host, for a job that only runs the model: what a few blocks or heads leave."""
+    specs = skeleton.source.specs
+    blocks = (sum(specs[name].numel for name in skeleton.sources(index)) for index in range(len(skeleton.blocks)))
+    working = 4 * max(*blocks, *(spec.numel for spec in specs.values())) * skeleton.dtype.itemsize + 2 * KERNELS
+    host = max(caps.host - _resident() - working, 0) // 2
+    return (host, 0) if caps.gpu is None else (max(caps.gpu - GPU_CONTEXT - working, 0) // 2, host)
+
+
+def _rung(rung: int, work: Workload, caps: Caps, device: torch.device) -> Budget:
+    """From the caps alone, never from what is free just now, so that a command gives the same bytes every time."""
+    halvings, cap = max(rung - 1, 0), caps.gpu or caps.host
+    return Budget(
+        rung,
+        batch_tokens=batch_tokens(device) >> halvings,
+        statistics=cap // 4 >> 2 * halvings,
+        solver=(32 * MB if device == CPU else cap // 32) >> halvings,  # a CPU gains little from a large batch
+        slack=(256 * MB if work.calibrates else 3 * READ_BYTES) if rung == 0 else 32 * MB,
+        reads_ahead=rung < 3,
+        copies=2 + any(plan.tunes for plan in work.plans),
+    )
+
+
+def _working_set(work: Workload, budget: Budget, device: torch.device) -> tuple[float, float]:
+    """The most that is on the device at once, but for the activations that wait; and on the host, if it is another."""
+    largest = max((matrix.size for layer in work.layers for matrix in layer.matrices), default=0)
+    if not work.calibrates:
+        reading = 2 * max(largest * work.stored, READ_BYTES)
+        if device == CPU:  # the kernels are loaded after the copying
+            return max(work.largest_copy - KERNELS, reading + largest / 2), 0
+        return 6 * largest, max(work.largest_copy, reading)
+    ahead = max(layer.weights for layer in work.layers) * work.stored * budget.reads_ahead
+    embeddings = work.vocabulary * work.hidden
+    loaded = embeddings * (work.working + work.stored * (work.working != work.stored))
+    logits = 20 * max(logits_at_once(device), 64 * work.vocabulary) * bool(work.held.tokens)
+    blocks = max(_block(work, layer, budget, device) for layer in set(work.layers))
+    threads = PER_BATCH * (work.rows.batches(budget.batch_tokens) * (1 + work.runs_twice))
+    if device == CPU:
+        return max(blocks + ahead, loaded + max(ahead, logits), work.largest_copy), threads
+    return max(blocks, loaded + logits), threads + ahead + max(ahead, work.largest_copy)
+
+
+def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -> float:
+    tokens = min(max(budget.batch_tokens, work.rows.longest), work.rows.tokens)
+    solved = [matrix for matrix in layer.matrices if matrix.schemes]
+    each = [(accumulator_bytes(m.inputs, work.rows.tokens * m.share, device), m.copies) for m in solved]
+    least = sum(needed for needed, _ in each)
+    statistics = max(least, min(sum(needed * copies for needed, copies in each), budget.statistics))
+    if work.runs_twice:
+        statistics = 2 * statistics + layer.weights * (work.working + (24 if work.plans[0].tunes else 1))
+
+    widest = max((matrix.outputs * matrix.share for matrix in layer.matrices), default=0)
+    running = tokens * (widest * (2 * work.working + 2) + work.hidden * 10 * work.working)
+    running += layer.weights * (device == CPU)  # in int8
+    solving = max(
+        (max(SOLVER_BYTES * m.size + 2 * m.inputs**2, 4 * budget.solver * (m.copies > 1)) for m in solved), default=0
+    )
+    loading = layer.weights * work.stored * layer.converted
+    return layer.weights * work.working + max(loading, statistics + max(running, solving))
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss

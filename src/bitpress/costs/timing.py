@@ -1,0 +1,146 @@
+"""The seconds that each part of a job takes: its operations, bytes and calls, at a device's rates.
+
+The counts of operations are exact. The other numbers say how often a step passes over its data, and were fitted to runs
+on generated models (docs/benchmarks.md).
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from ..grids import CodebookGrid
+from ..schemes import Scheme
+from .rates import DISK, Rates
+from .workload import Layer, Matrix, Rows, Workload
+
+START_UP_CALLS = 2e6  # importing torch and transformers, and loading the kernels
+AQLM_PASSES = 6
+PRODUCT_COST = 1.5  # of a model's products, in times that of the square one that was measured
+# Bytes passed over, for each:
+SCORE_BYTES = 8  # attention score
+TOKEN_BYTES = 40  # value that goes into a linear or comes out
+GATHER_BYTES = 20  # value that is gathered
+LOGIT_BYTES = 500
+SQUARE_BYTES = 25  # entry of a Gram matrix that is factorized
+LOAD_BYTES = 140  # weight, and so on
+SMOOTH_BYTES = 160
+SOLVE_BYTES = 300
+ROUND_BYTES = 160
+DECODE_BYTES = 80
+SWEEP_OPERATIONS = 1000  # for each weight
+# Calls, for each:
+RUN_CALLS = 150  # linear and batch
+SMOOTH_CALLS = 4000  # input that is smoothed
+GROUP_CALLS = 170  # 64 inputs that are solved
+
+
+class Seconds(NamedTuple):
+    """Of one layer."""
+
+    load: float
+    run: float
+    """The calibration rows' way through it, which a resumed run repeats."""
+    gather: float
+    smooth: float
+    solve: float
+    tune: float
+    verdict: float
+
+    def total(self, solved: bool, run: bool = True) -> float:
+        return sum(self) if solved else self.load + self.run * run + self.verdict
+
+
+class Timing:
+    def __init__(self, workload: Workload, rates: Rates, batch_tokens: int) -> None:
+        self._work, self._rates, self._batch = workload, rates, batch_tokens
+        self._of_kind = cache(self._layer)
+
+    def layer(self, index: int) -> Seconds:
+        return self._of_kind(self._work.layers[index], index <= len(self._work.layers) // 2)
+
+    def expected(self, index: int) -> float:
+        """For one layer, without the verdict."""
+        if not self._work.calibrates:
+            return self._rounding(self._work.layers[index])
+        return sum(self.layer(index)) - self.layer(index).verdict
+
+    def scoring(self) -> float:
+        work = self._work
+        logits = (1 + len(work.plans)) * work.held.tokens * work.vocabulary
+        rate = self._rates.half if work.working == 2 else self._rates.single
+        return self._seconds(products=2 * logits * work.hidden / rate, passed=LOGIT_BYTES * logits)
+
+    def whole(self) -> float:
+        work, last = self._work, max(max(plan.layers) for plan in self._work.plans)
+        around = START_UP_CALLS / self._rates.calls + 2 * work.copied / DISK
+        if not work.calibrates:
+            return around + sum(map(self._rounding, work.layers))
+        depth = len(work.layers) if work.held.tokens else last + 1
+        return around + sum(self.layer(i).total(i <= last, i <= last) for i in range(depth)) + self.scoring()
+
+    def _layer(self, layer: Layer, with_openings: bool) -> Seconds:
+        work, rates = self._work, self._rates
+        streams = [work.rows, work.openings] if with_openings else [work.rows]
+        exact = self._forward(layer, work.rows, rates.half)
+        run = sum(self._forward(layer, rows, rates.half if work.runs_twice else rates.small) for rows in streams)
+        solved = [(matrix, scheme) for matrix in layer.matrices for scheme in matrix.schemes]
+        gather = sum(self._gather(matrix, rows) for matrix in layer.matrices if matrix.schemes for rows in streams)
+        smooths = any(scheme.smoothing for _, scheme in solved)
+        if work.runs_twice and solved:  # both models run once for each of three stages, and the drift is summed
+            run, gather = 2 * run, 3 * run + 4 * gather + smooths * (run + gather)
+        decoding = self._seconds(passed=DECODE_BYTES * layer.weights, calls=60 * sum(m.copies for m in layer.matrices))
+        judging = self._forward(layer, work.held, rates.half)
+        return Seconds(
+            load=self._seconds(passed=LOAD_BYTES * layer.weights * layer.converted, calls=4000),
+            run=run,
+            gather=gather,
+            smooth=sum(self._smooth(matrix) for matrix, scheme in solved if scheme.smoothing),
+            solve=sum(self._solve(matrix, scheme) for matrix, scheme in solved),
+            tune=14 * exact * any(plan.tunes for plan in work.plans) * bool(solved),
+            verdict=judging + len(work.plans) * (judging + decoding) if work.held.tokens else 0,
+        )
+
+    def _forward(self, layer: Layer, rows: Rows, rate: float) -> float:
+        work, batches = self._work, rows.batches(self._batch)
+        total = self._seconds(products=4 * rows.pairs * work.hidden / self._rates.half, calls=400 * batches)
+        total += self._seconds(passed=SCORE_BYTES * rows.pairs * work.heads * self._rates.cpu)
+        for matrix in layer.matrices:
+            tokens, runs = rows.tokens * matrix.share * matrix.copies, batches * matrix.copies
+            passed = TOKEN_BYTES * tokens * (matrix.inputs + matrix.outputs) + 2 * runs * matrix.size
+            total += self._seconds(2 * tokens * matrix.size / rate, passed, RUN_CALLS * runs)
+        return total
+
+    def _gather(self, matrix: Matrix, rows: Rows) -> float:
+        tokens, width = rows.tokens * matrix.share * matrix.copies, matrix.inputs
+        gram = any(plan.needs.gram for plan in self._work.plans)
+        products = gram * 1.2 * tokens * width**2 / self._rates.small
+        passed = GATHER_BYTES * tokens * width + gram * 8 * tokens / self._batch * width**2
+        return self._seconds(products, passed, RUN_CALLS * rows.batches(self._batch) * matrix.copies)
+
+    def _smooth(self, matrix: Matrix) -> float:
+        return self._seconds(passed=SMOOTH_BYTES * matrix.copies * matrix.size, calls=SMOOTH_CALLS)
+
+    def _solve(self, matrix: Matrix, scheme: Scheme) -> float:
+        rates, grid, size, width = self._rates, scheme.grid, matrix.size, matrix.inputs
+        factorizing = self._seconds(width**3 / 2 / rates.single, SQUARE_BYTES * width**2)
+        if isinstance(grid, CodebookGrid):
+            options = self._work.plans[0].options
+            searched = 2**grid.bits * (1 + (grid.books - 1) * options.beam)
+            products = (
+                2 * size * searched / (rates.single if rates.cpu else rates.half) + 26 * size * width / rates.half
+            )
+            one_pass = self._seconds(products, 500 * size, 120 * width / grid.group_size)
+            return factorizing + one_pass * (1.3 if options.effort == "fast" else AQLM_PASSES)
+        if not scheme.uses_gptq:
+            return matrix.copies * self._seconds(passed=(100 if scheme.smoothing else 20) * size, calls=200)
+        # Experts are solved in batches, so their calls count once.
+        rounding = self._seconds(size * (width / rates.half + SWEEP_OPERATIONS / rates.single), SOLVE_BYTES * size)
+        return matrix.copies * (factorizing + rounding) + self._seconds(calls=GROUP_CALLS * width / 64)
+
+    def _rounding(self, layer: Layer) -> float:
+        """Without data. Reading and writing go on meanwhile."""
+        quantized = sum(matrix.size * matrix.copies * len(matrix.schemes) for matrix in layer.matrices)
+        calls = 300 * sum(matrix.copies * len(matrix.schemes) for matrix in layer.matrices)
+        return max(self._seconds(passed=ROUND_BYTES * quantized, calls=calls), quantized * self._work.stored / DISK)
+
+    def _seconds(self, products: float = 0, passed: float = 0, calls: float = 0) -> float:
+        return PRODUCT_COST * products + passed / self._rates.memory + calls / self._rates.calls

@@ -1,0 +1,153 @@
+"""Whether an engine loads a checkpoint, on a given GPU and split so many ways. The rules are in `rules.toml`."""
+
+import math
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from ..errors import OptionError
+from ..formats import Contents
+from ..formats.base import Matrix
+from ..model.siblings import is_expert
+from ..options import Options, family
+from ..progress import Progress
+
+_DATA = tomllib.loads(Path(__file__).with_name("rules.toml").read_text(encoding="utf-8"))
+VERSIONS: dict[str, str] = _DATA["versions"]
+_BY_FLAG = {name.lower(): name for name in VERSIONS}
+
+
+class Gpu(NamedTuple):
+    name: str
+    sm: int
+    gigabytes: float | None = None
+    teraflops: float | None = None
+    bandwidth: float | None = None
+
+
+@dataclass(frozen=True)
+class Serving:
+    """Where the output is to run. What is not known is not held against it."""
+
+    engine: str | None = None
+    gpu: Gpu | None = None
+    tp: int | None = None
+    ep: int | None = None
+    size_bytes: int = 0
+    """Of the weights, for contents that have not been laid out."""
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        gpu = None if options.gpu is None else _find_gpu(options.gpu)
+        return cls(_BY_FLAG.get(options.engine or ""), gpu, options.tp, options.ep)
+
+
+def refusal(engine: str, format: str, contents: Contents, serving: Serving) -> str | None:
+    """What keeps the engine from loading this, to follow 'does not load'."""
+    if engine not in map(_engine_of, _DATA["readers"][format]):
+        return f"the {format} format"
+    every = [{"format": format, **facts} for facts in _facts(engine, contents, serving)]
+    for rule in (rule for rule in _DATA["rule"] if engine in rule["read_from"]):
+        for facts in every:
+            applies = all(_meets(facts[key], wanted) for key, wanted in rule.get("when", {}).items())
+            needs = (facts[key] is None or _meets(facts[key], wanted) for key, wanted in rule.get("needs", {}).items())
+            if applies and not ("needs" in rule and all(needs)):
+                return rule["refuses"].format_map(facts)
+    return None
+
+
+def readers(format: str, contents: Contents, serving: Serving) -> dict[str, str | None]:
+    """The engines that read the format, the usual one first, each with its refusal."""
+    return {name: refusal(_engine_of(name), format, contents, serving) for name in _DATA["readers"][format]}
+
+
+def announce(refusals: Mapping[str, str | None], progress: Progress) -> None:
+    if able := [engine for engine, reason in refusals.items() if reason is None]:
+        progress.note(f"The output is for {', '.join(able)}.")
+    for place, (engine, reason) in enumerate(refusals.items()):
+        if reason is not None:
+            expected = place == 0 or engine == "transformers"  # those that people will try first
+            (progress.warn if expected else progress.note)(f"{engine} does not load {reason}.")
+
+
+def _facts(engine: str, contents: Contents, serving: Serving) -> Iterator[dict[str, Any]]:
+    """For each kind of matrix, all that a rule can ask. Sizes are those on one GPU."""
+    tp, ep, gpu, (heads, kv_heads) = serving.tp or 1, serving.ep or 1, serving.gpu, contents.heads
+    each = (contents.size_bytes or serving.size_bytes) / max(tp, ep)
+    room = gpu.gigabytes if gpu and (serving.tp or serving.ep) else None
+    shared = {
+        "dtype": str(contents.dtype).removeprefix("torch."),
+        "stacked": contents.stacked,
+        "rearranged": contents.rearranged,
+        "act_order": contents.act_order,
+        "experts_alike": len(contents.of_experts) < 2 and not any(map(is_expert, contents.skipped)),
+        "sm": gpu and gpu.sm,
+        "tp": tp,
+        "ep": ep,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "whole_heads": not heads % tp and not (kv_heads % tp and tp % kv_heads),
+        "whole_experts": not contents.experts % ep,
+        "gigabytes": each / 1e9,
+        "fits": room and each <= room * 2**30,
+    }
+    for matrix in contents.matrices:
+        ways = max(1, tp // ep) if is_expert(matrix.name) else tp
+        if "shared_expert" in matrix.name and engine in _DATA["splitting"]["fit_shared_experts"]:
+            ways = _most_ways(matrix, ways, kv_heads)
+        scheme = matrix.scheme
+        own = {
+            "name": matrix.name,
+            "scheme": family(scheme.name),
+            "expert": is_expert(matrix.name),
+            "bits": scheme.bits,
+        }
+        yield shared | scheme.settings() | own | _split(matrix, ways, kv_heads)
+
+
+def _split(matrix: Matrix, ways: int, kv_heads: int) -> dict[str, Any]:
+    how, grid, first = _DATA["splitting"], matrix.scheme.grid, next(iter(matrix.outputs))
+    ways = 1 if first in how["never"] else ways
+    if first in how["by_input"]:
+        outputs, inputs = [float(count) for count in matrix.outputs.values()], matrix.inputs / ways
+        split, multiple = inputs, max(grid.group_size, 1)
+    else:  # with more GPUs than key heads, each gets a copy of one
+        kv_ways = min(ways, kv_heads or ways)
+        outputs = [count / (kv_ways if part in how["by_kv_head"] else ways) for part, count in matrix.outputs.items()]
+        inputs, split, multiple = matrix.inputs, outputs[0], max(grid.height, 1)
+    return {
+        "inputs": inputs,
+        "outputs": sum(outputs),
+        "leading_outputs": math.gcd(*map(int, outputs[:-1])),
+        "ways": ways,
+        "split": split,
+        "multiple": multiple,
+        "whole_groups": ways == 1 or not split % multiple,
+    }
+
+
+def _most_ways(matrix: Matrix, ways: int, kv_heads: int) -> int:
+    return next(n for n in range(ways, 0, -1) if not ways % n and _split(matrix, n, kv_heads)["whole_groups"])
+
+
+def _meets(value: Any, wanted: Any) -> bool:
+    if isinstance(wanted, dict):
+        return value is not None and value >= wanted.get("least", 0) and not value % wanted.get("multiple", 1)
+    return value in wanted if isinstance(wanted, list) else value == wanted
+
+
+def _engine_of(reader: str) -> str:
+    return reader.partition(" with ")[0]
+
+
+def _find_gpu(text: str) -> Gpu:
+    plain = re.sub(r"NVIDIA|GEFORCE|TESLA|SXM\d?|PCIE|80GB|HBM3E?|[\W_]", "", text.upper())
+    for name, numbers in _DATA["gpus"].items():
+        if plain == name.replace("-", ""):
+            return Gpu(name, *numbers)
+    if found := re.fullmatch(r"SM(\d{2,3})", plain):
+        return Gpu(f"sm{found[1]}", int(found[1]))
+    raise OptionError(f"--gpu is {text!r}; choose one of {', '.join(_DATA['gpus'])}, or a capability such as sm90.")

@@ -1,0 +1,92 @@
+"""All that is settled before any work: the plans, the calibration rows, the memory and the time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from . import devices, engines
+from .calibration import Calibration
+from .checkpoint.source import Source
+from .costs.memory import Budget
+from .costs.timing import Timing
+from .costs.workload import Workload, measure_workload
+from .fitting import Fitting
+from .model.linears import Found, find_linears
+from .model.skeleton import Skeleton
+from .options import Options
+from .planning import Plan, choose, lay_out
+from .progress import Progress
+from .recipe import Recipe
+
+
+def open_model(source: Source, options: Options, device: torch.device, to_run: bool = True) -> Skeleton:
+    """Unless `--dtype` is given, a model that is to run does so in the fastest type that is safe."""
+    free, stored = options.dtype == "auto", stored_dtype(source, options)
+    working = devices.working_dtype(device, stored) if free and to_run else stored
+    halved = free and working == torch.float32 != devices.fast_float(device)
+    return Skeleton(source, working, options.trust_remote_code, halved)
+
+
+def stored_dtype(source: Source, options: Options) -> torch.dtype:
+    return source.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+
+
+class Planner:
+    def __init__(self, source: Source, options: Options, recipes: Sequence[Recipe], device: torch.device) -> None:
+        self._options, self._dtype = options, stored_dtype(source, options)
+        self.skeleton = open_model(source, options, device, any(recipe.needs_data for recipe in recipes))
+        self.found: Found = find_linears(self.skeleton)
+        self.fitting = Fitting(self.skeleton, self.found, self._dtype)
+
+    def plan(self, recipe: Recipe, progress: Progress) -> Plan:
+        picked = self.fitting.pick(recipe, engines.Serving.of(recipe.options))
+        plan = lay_out(self.skeleton, choose(self.skeleton, self.found, picked, self._dtype, progress))
+        if plan.format.name != recipe.format.name:
+            progress.note(f"Using --format {plan.format.name}, which the engine reads.")
+        if caveat := plan.format.caveat(plan.contents):
+            progress.warn(caveat)
+        if (self._options.alpha is not None or self._options.per_expert_smoothing) and not plan.smooths:
+            progress.warn("--alpha and --per-expert-smoothing have no effect unless --method has awq or smoothquant.")
+        return plan
+
+    def workload(self, plans: Sequence[Plan], calibration: Calibration) -> Workload:
+        rows = [len(row.ids) + self._options.generate for row in calibration.rows]
+        openings = 0 if self.skeleton.scans_in_chunks else len(calibration.opening_tokens)
+        held = [len(row) for row in calibration.held.rows] if calibration.held else []
+        return measure_workload(self.skeleton, self.found[0], plans, rows, openings, held)
+
+
+@dataclass(frozen=True)
+class Job:
+    skeleton: Skeleton
+    calibration: Calibration
+    device: torch.device
+    budget: Budget
+    timing: Timing
+    progress: Progress
+
+    def with_answers(self, options: Options) -> "Job":
+        answered = self.calibration.with_answers(self.skeleton, options, self.device, self.progress)
+        return replace(self, calibration=answered)
+
+
+def outcome(source: Source, plan: Plan) -> dict[str, Any]:
+    """The fields of `Outcome`."""
+    scheme, count = plan.recipe.main.scheme, sum(linear.count for linear in plan.schemes)
+    left: dict[str, list[str]] = {}
+    for item in plan.left:
+        left.setdefault(item.reason, []).append(item.name)
+    return {
+        "scheme": scheme.name,
+        "method": scheme.method,
+        "format": plan.format.name,
+        "group_size": scheme.grid.group_size,
+        "weight_scales": scheme.weight_scales,
+        "linears": len(plan.schemes),
+        "quantized_share": count / (count + sum(source.specs[name].numel for name in plan.copies)),
+        "bits_per_weight": plan.bits_per_weight,
+        "size_bytes": plan.contents.size_bytes,
+        "left": left,
+    }

@@ -1,0 +1,57 @@
+"""The logits of a paused batch, a few tokens at a time: all of them at once could outweigh a block."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..errors import BitpressError
+from .skeleton import Reader, Skeleton
+from .stream import Forward
+
+
+class Unscorable(BitpressError):
+    """The model makes its logits in a way that cannot be followed."""
+
+
+class Head:
+    def __init__(self, skeleton: Skeleton, read: Reader, device: torch.device) -> None:
+        self._skeleton, self._read, self._device = skeleton, read, device
+
+    def __enter__(self) -> Self:
+        self._skeleton.load_head(self._read, self._device)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._skeleton.release_head()
+
+    def logits(self, forward: Forward, step: int) -> Iterator[Tensor]:
+        """`[step, vocabulary]` at a time, for every token but the last of each row. This ends the forward pass."""
+        head, call = self._skeleton.head, forward.call
+        name = type(self._skeleton.model).__name__
+        if head is None or call is None or len(call.args) != 1 or call.args[0].is_meta or call.args[0].dim() != 3:
+            raise Unscorable(f"{name} does not hand its last hidden state to an output head, so it cannot be scored.")
+        call.shelf.take_out()
+        states = call.args[0][:, :-1].flatten(0, 1).clone()
+        sample = type(head).forward(head, states[None, :1]).as_subclass(_Traced)
+        sample.replay = lambda logits: logits
+        finished = forward.finish(sample)
+        if not isinstance(finished, _Traced) or len(states) != forward.tokens - forward.tokens // forward.length:
+            raise Unscorable(f"What {name} does around its output head cannot be followed, so it cannot be scored.")
+        for chunk in states.split(step):
+            yield finished.replay(type(head).forward(head, chunk[None])).reshape(len(chunk), -1)
+
+
+class _Traced(Tensor):
+    """Remembers what the model does to its head's output, such as scaling or capping it, to do the same to others."""
+
+    replay: Callable[[Tensor], Tensor]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        steps = [arg.replay if isinstance(arg, cls) else (lambda _, arg=arg: arg) for arg in args]
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, cls):
+            result.replay = lambda logits: func(*(step(logits) for step in steps), **kwargs or {})
+        return result

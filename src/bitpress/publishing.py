@@ -1,0 +1,45 @@
+"""The last step of a run: the configs, the recipe, the report and the card, and then the commit."""
+
+import heapq
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from . import recipe as recipes
+from .checkpoint.card import model_card
+from .checkpoint.output import Output
+from .configs import write_configs
+from .errors import listing
+from .job import Job, outcome
+from .result import Result
+from .target import Target
+from .verdict.report import write_report
+
+WORST_LINEARS = 5
+
+
+def publish(job: Job, output: Output, target: Target, about: dict[str, Any]) -> Result:
+    """`about` is the job as the manifest records it."""
+    source, plan, progress = job.skeleton.source, target.plan, job.progress
+    progress.phase("Saving")
+    record = target.whole_record()
+    for warning in (warning for warning in record.warnings if warning not in progress.notes):
+        progress.warn(warning)
+    if record.starved:
+        progress.warn(f"Few calibration tokens or none reached {listing(record.starved, 4)}. More data would help.")
+    result = Result(
+        **outcome(source, plan),
+        out=Path(),  # as it is stored in the output, it holds no path and no time
+        verdict=target.verdict,
+        worst_linears=dict(heapq.nlargest(WORST_LINEARS, record.errors.items(), key=lambda item: item[1])),
+        starved=record.starved,
+        data=job.calibration.use() if plan.recipe.needs_data else None,
+        engines=plan.engines,
+    )
+    write_configs(output.staging, source, plan.format, plan.contents, record.summaries)
+    recipes.write(output.staging, plan.recipe, [item["name"] for item in about["data"] if item["kind"] != "built-in"])
+    write_report(output.staging, job, target, record, result)
+    card = model_card(source.location, about["recipe"], about["data"], result)
+    (output.staging / "README.md").write_text(card, encoding="utf-8", errors="replace")
+    output.publish(about | {"result": result.to_dict()})
+    return replace(result, resumed_layers=target.resumed)

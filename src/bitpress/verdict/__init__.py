@@ -1,0 +1,1 @@
+"""How far a checkpoint is from its source, measured on its saved bytes."""

@@ -1,0 +1,72 @@
+"""`bitpress_report.json`, and the page that shows it. Both hold names and numbers only: no text, notes or paths."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from .. import __version__
+from ..checkpoint.output import write_json
+from ..devices import CPU, peak_memory
+from ..display import size
+from ..job import Job
+from ..model.linears import Linear
+from ..model.siblings import in_any_expert
+from ..result import Result
+from ..target import Record, Target
+
+VERSION = 1
+NAME = "bitpress_report"
+_SUMMARY = ("scheme", "method", "format", "group_size", "linears", "quantized_share", "bits_per_weight", "size_bytes")
+
+
+def write_report(folder: Path, job: Job, target: Target, record: Record, result: Result) -> None:
+    job.progress.step(None)
+    report = {
+        "version": VERSION,
+        "bitpress": __version__,
+        "source": job.skeleton.source.location.name,
+        **{key: getattr(result, key) for key in _SUMMARY},
+        "data": result.data and asdict(result.data),
+        "verdict": result.verdict and asdict(result.verdict),
+        "layers": [_layer(job, index, linears, record) for index, linears in enumerate(target.plan.blocks)],
+        "tensors": record.errors,
+        "seconds": {phase.lower(): round(seconds, 2) for phase, seconds in job.progress.seconds.items()},
+        "resumed_layers": target.resumed,
+        "memory": {
+            "peak_bytes": peak_memory(CPU),
+            "planned_bytes": job.budget.host_peak,
+            "gpu_peak_bytes": None if job.device == CPU else peak_memory(job.device),
+            "gpu_planned_bytes": job.budget.gpu_peak,
+            "spilled_bytes": job.budget.on_disk,
+        },
+    }
+    write_json(folder / f"{NAME}.json", report)
+    pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    pages.filters |= {"size": size, "percent": "{:.1%}".format, "count": "{:,}".format}
+    page = pages.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+    projections = list(dict.fromkeys(name for layer in report["layers"] for name in layer["projections"]))
+    (folder / f"{NAME}.html").write_text(page.render(report, projections=projections), "utf-8", "replace")
+
+
+def _layer(job: Job, index: int, linears: Sequence[Linear], record: Record) -> dict[str, Any]:
+    """The error of a projection of the experts is the root of the mean square over them."""
+    errors: dict[str, list[float]] = {}
+    tokens: dict[int, int] = {}
+    for linear in linears:
+        if linear.name in record.errors:
+            role = in_any_expert(
+                job.skeleton.in_block(linear.module if linear.expert is not None else linear.parameter)
+            )
+            errors.setdefault(role.removesuffix(".weight"), []).append(record.errors[linear.name] ** 2)
+        if linear.name in record.tokens:
+            tokens[linear.number or 0] = record.tokens[linear.name]
+    return {
+        "layer": index,
+        "projections": {role: round(math.sqrt(fmean(squares)), 6) for role, squares in errors.items()},
+        "tokens_per_expert": [tokens[number] for number in sorted(tokens)],
+    }
