@@ -134,3 +134,10 @@ def test_vllm_serves_a_real_model_as_transformers_does(run, python_with, options
     else:
         assert (served - wanted).abs().mean() < 0.06
         assert relative_error(served, wanted) < 0.3 * relative_error(served, unquantized)
+
+
+def test_ray_train_workers_share_a_job(moe, python_with, tmp_path):
+    command = [python_with("BITPRESS_RAY_PYTHON"), Path(__file__).parent / "outside" / "ray_train.py", moe, tmp_path]
+    subprocess.run(command, check=True, timeout=300)
+    assert json.loads((tmp_path / "out" / "bitpress_report.json").read_text())["ranks"] == 2
+    assert bitpress.check(tmp_path / "out", source=moe, log_level="error").passed

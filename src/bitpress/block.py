@@ -13,6 +13,7 @@ from .grids import WHOLE, Fp8Grid
 from .job import Job
 from .model.cache import Peaks, caching_with
 from .model.folds import Fold, Probe
+from .model.share import Share
 from .model.stream import Forward, move_on, waiting_at
 from .planning import Plan
 from .progress import by_share
@@ -45,47 +46,53 @@ class BlockQuantizer:
         self._job, self._skeleton, self._targets, self._advance = job, job.skeleton, targets, advance
         self._folds: dict[object, list[Fold]] = {}
 
-    def quantize(self, index: int, streams: Streams) -> None:
-        skeleton, step = self._skeleton, self._job.progress.step
+    def quantize(self, share: Share, streams: Streams) -> None:
+        skeleton, index, step = self._skeleton, share.index, self._job.progress.step
         targets = [target for target in self._targets if index in target.pending]
         step("smoothing")
-        probe = self._probe(index, streams)
-        folds = list(filter(probe.confirms, self._folds_of(probe))) if probe else []
-        solvers = {target: self._solver(index, target.plan, probe, folds) for target in targets}
+        with share.alone():
+            probe = self._probe(share, streams)
+            folds = list(filter(probe.confirms, self._folds_of(probe))) if probe else []
+        confirmed = share.team.gather({(fold.producer, fold.consumers) for fold in folds})
+        folds = [fold for fold in folds if all((fold.producer, fold.consumers) in one for one in confirmed)]
+        solvers = {target: self._solver(share, target.plan, probe, folds) for target in targets}
         caches = {item.module: Peaks() for target in targets for item in target.plan.attentions if item.block == index}
         tuned: dict[str, Tensor] = {}
         step("gathering")
         with caching_with(skeleton.model, caches):
             if targets[0].plan.runs_twice:
                 ((target, solver),) = solvers.items()
-                tuned = self._solve_beside_source(index, target, solver, streams)
+                tuned = self._solve_beside_source(share, target, solver, streams)
             else:
-                for groups in map(self._checked, self._gathering(index).from_source(streams.sources)):
+                for groups in map(self._checked, self._gathering(share).from_source(streams.sources)):
                     for target, solver in solvers.items():
                         step("smoothing")
                         solver.smoothing.choose(groups)
                         step("solving")
                         self._observe(target, solver.smoothing, groups)
                         for linear, weight in solver.solve(groups, last=target is targets[-1]):
-                            target.put(linear, weight)
+                            if share.writes(linear):
+                                target.put(linear, weight)
                     step("gathering")
         step("writing")
         for target, solver in solvers.items():
-            self._finish(index, target, solver, tuned, caches)
-        move_on(streams.probes, skeleton.blocks[index])
+            self._finish(share, target, solver, tuned, caches)
+        with share.alone():
+            move_on(streams.probes, share.block)
 
-    def pass_through(self, index: int, streams: Streams) -> None:
+    def pass_through(self, share: Share, streams: Streams) -> None:
         """Leaves everything as quantizing the block would have, so that a resumed run gives the same bytes."""
         self._job.progress.step("running finished layers")
-        if probe := self._probe(index, streams) if any(index in one.plan.layers for one in self._targets) else None:
-            self._folds_of(probe)
-        self._gathering(index, gathers=False).pass_through(streams.sources)
-        move_on(streams.probes, self._skeleton.blocks[index])
+        with share.alone():
+            if any(share.index in one.plan.layers for one in self._targets) and (probe := self._probe(share, streams)):
+                self._folds_of(probe)
+            move_on(streams.probes, share.block)
+        self._gathering(share, gathers=False).pass_through(streams.sources)
 
-    def _solve_beside_source(self, index: int, target: Target, solver: Solver, streams: Streams) -> dict[str, Tensor]:
+    def _solve_beside_source(self, share: Share, target: Target, solver: Solver, streams: Streams) -> dict[str, Tensor]:
         """The best effort, for which the quantized model runs too. Returns the source tensors that were tuned."""
         skeleton, plan, smoothing, step = self._skeleton, target.plan, solver.smoothing, self._job.progress.step
-        gathering, (sources, twins, _) = self._gathering(index), streams
+        gathering, (sources, twins, _) = self._gathering(share), streams
         if plan.smooths:  # all factors are needed before the first linear is solved
             for groups in map(self._checked, gathering.preview(sources)):
                 smoothing.choose(groups)
@@ -100,14 +107,14 @@ class BlockQuantizer:
         tuned = {}
         if gathering.outputs is not None:
             step("tuning")
-            norms = {} if plan.smooths else self._norms(index, plan)  # a smoothed norm has to match its factor
-            tuning = Tuning(skeleton.model, skeleton.blocks[index], solved, smoothing.undo, list(norms))
+            norms = {} if plan.smooths else self._norms(share.index, plan)  # a smoothed norm has to match its factor
+            tuning = Tuning(skeleton.model, share.block, solved, smoothing.undo, list(norms))
             pairs = zip(twins, sources, strict=True)
             examples = [(twin.call, gathering.outputs[one]) for twin, one in pairs if twin.call and twin.length > 1]
-            tuning.run(examples, by_share(self._advance, self._job.timing.layer(index).tune))
+            tuning.run(examples, share.team, by_share(self._advance, self._job.timing.layer(share.index).tune))
             solved, tuned = tuning.weights(), {norms[name]: values for name, values in tuning.norms().items()}
-        for linear, weight in solved.items():
-            target.put(linear, weight)
+        for linear in filter(share.writes, solved):
+            target.put(linear, solved[linear])
         return tuned
 
     def _norms(self, index: int, plan: Plan) -> dict[str, str]:
@@ -117,32 +124,30 @@ class BlockQuantizer:
         vectors = (name for name, stored in plain.items() if len(self._skeleton.source.specs[stored].shape) == 1)
         return {name: plain[name] for name in vectors if name.endswith(".weight") and plain[name] in plan.held_back}
 
-    def _gathering(self, index: int, gathers: bool = True) -> Gathering:
-        job, plans, seconds = self._job, [target.plan for target in self._targets], self._job.timing.layer(index)
+    def _gathering(self, share: Share, gathers: bool = True) -> Gathering:
+        job, plans, seconds = self._job, [target.plan for target in self._targets], self._job.timing.layer(share.index)
         # The best effort aims at the source's outputs, so it needs them exact.
         rough = plans[0].options.dtype == "auto" and not plans[0].runs_twice
         return Gathering(
-            self._skeleton,
-            index,
-            list(dict.fromkeys(linear for plan in plans for linear in plan.blocks[index])),
-            job.device,
+            share,
+            list(dict.fromkeys(linear for plan in plans for linear in plan.blocks[share.index])),
             Needs(any(plan.needs.gram for plan in plans), any(plan.needs.ranges for plan in plans)),
             job.budget.statistics,
             in_int8=rough and job.device.type == "cpu" and cpu_has_fast_int8(),
             report=lambda share: self._advance(share * (seconds.run + seconds.gather * gathers)),
         )
 
-    def _solver(self, index: int, plan: Plan, probe: Probe | None, folds: list[Fold]) -> Solver:
-        seconds = self._job.timing.layer(index)
-        weights = sum(linear.count for target in self._targets for linear in target.plan.blocks[index])
+    def _solver(self, share: Share, plan: Plan, probe: Probe | None, folds: list[Fold]) -> Solver:
+        seconds = self._job.timing.layer(share.index)
+        weights = sum(linear.count for target in self._targets for linear in target.plan.blocks[share.index])
 
         def report(count: float) -> None:
-            self._advance((seconds.smooth + seconds.solve) * count / weights)
+            self._advance((seconds.smooth + seconds.solve) * count * share.team.size / weights)
 
-        return Solver(plan, Smoothing(self._skeleton, plan, index, probe, folds), self._job.budget.solver, report)
+        return Solver(share, plan, Smoothing(share, plan, probe, folds), self._job.budget.solver, report)
 
-    def _probe(self, index: int, streams: Streams) -> Probe | None:
-        return next((Probe(self._skeleton.blocks[index], one.call) for one in streams.probes if one.call), None)
+    def _probe(self, share: Share, streams: Streams) -> Probe | None:
+        return next((Probe(share.block, one.call) for one in streams.probes if one.call), None)
 
     def _folds_of(self, probe: Probe) -> list[Fold]:
         """Searched once for each kind of block."""
@@ -177,21 +182,13 @@ class BlockQuantizer:
                         target.dump.add_smoothed({f"{linear.name}.weight": smoothing.weight(linear).to(weight.dtype)})
 
     def _finish(
-        self, index: int, target: Target, solver: Solver, tuned: dict[str, Tensor], caches: dict[str, Peaks]
+        self, share: Share, target: Target, solver: Solver, tuned: dict[str, Tensor], caches: dict[str, Peaks]
     ) -> None:
-        plan, smoothing, record = target.plan, solver.smoothing, target.record
-        changed = smoothing.carried_over() | tuned
-        unchanged = [name for name in self._skeleton.sources(index) if name in plan.held_back and name not in changed]
-        target.copy(self._skeleton.source.read(unchanged) | changed)
-        for attention in (attention for attention in plan.attentions if attention.block == index):
-            assert plan.format.kv_scales is not None
-            keys, values = caches[attention.module].peaks
-            peaks = keys, values * smoothing.largest_gain(attention.module)
-            for part, peak in zip(plan.format.kv_scales, peaks, strict=True):
-                scale = Fp8Grid(WHOLE, height=WHOLE).frame(peak.view(1, 1), peak).view(()) if peak else peak + 1
-                target.write({f"{attention.name}.{part}": plan.format.encode_kv_scale(scale, plan.dtype)})
-        if target.dump:
-            target.dump.add_smoothed(changed)
+        smoothing, record, team = solver.smoothing, target.record, share.team
+        every = team.gather({module: one.peaks.cpu() for module, one in caches.items()})
+        if team.leads:
+            peaks = {module: torch.stack([own[module] for own in every]).amax(0) for module in caches}
+            self._write_the_rest(share.index, target, smoothing, tuned, peaks)
         if smoothing.failed:
             record.warnings += [
                 f"Smoothing through {', '.join(smoothing.failed)} changed the layer, so it was left out."
@@ -201,4 +198,21 @@ class BlockQuantizer:
         for warning in record.warnings:
             self._job.progress.warn(warning)
         record.errors = solver.errors
-        target.commit(index)
+        target.commit(share.index, team.rank, team.size)
+
+    def _write_the_rest(
+        self, index: int, target: Target, smoothing: Smoothing, tuned: dict[str, Tensor], caches: dict[str, Tensor]
+    ) -> None:
+        """What smoothing or tuning may have changed besides the linears, and the scales of the cache."""
+        plan, changed = target.plan, smoothing.carried_over() | tuned
+        unchanged = [name for name in self._skeleton.sources(index) if name in plan.held_back and name not in changed]
+        target.copy(self._skeleton.source.read(unchanged) | changed)
+        for attention in (attention for attention in plan.attentions if attention.block == index):
+            assert plan.format.kv_scales is not None
+            keys, values = caches[attention.module]
+            peaks = keys, values * smoothing.largest_gain(attention.module)
+            for part, peak in zip(plan.format.kv_scales, peaks, strict=True):
+                scale = Fp8Grid(WHOLE, height=WHOLE).frame(peak.view(1, 1), peak).view(()) if peak else peak + 1
+                target.write({f"{attention.name}.{part}": plan.format.encode_kv_scale(scale, plan.dtype)})
+        if target.dump:
+            target.dump.add_smoothed(changed)

@@ -17,6 +17,7 @@ import typer
 
 from . import __version__, summaries
 from .errors import BitpressError, OptionError, QualityError
+from .launcher import launch
 from .options import CHECK_OPTIONS, CONVERT_OPTIONS, EVAL_OPTIONS, FormatName, Options, flag
 
 app = typer.Typer(
@@ -82,13 +83,14 @@ def quantize(
     **options: Any,
 ) -> None:
     """Turn a Hugging Face model into a quantized checkpoint."""
+    follows = options["workers"] is None and (launched := launch()) is not None and launched.rank > 0
     with _reporting(options):
         try:
             results = _call("quantize", context, options, model, out)
         except QualityError as failure:
-            _print(failure.results, summaries.of_result, as_json)
+            _print([] if follows else failure.results, summaries.of_result, as_json)
             raise
-        _print(results, summaries.of_result, as_json)
+        _print([] if follows else results, summaries.of_result, as_json)
 
 
 @app.command()

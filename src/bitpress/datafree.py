@@ -1,11 +1,13 @@
 """What needs no calibration goes from the source to the output tensor by tensor, with no block ever loaded."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
 
 from .checkpoint.journal import COPIES
+from .checkpoint.source import read_ahead
 from .costs.memory import READ_BYTES
 from .heap import Heap
 from .job import Job
@@ -39,16 +41,17 @@ def copy_unchanged(job: Job, target: Target) -> None:
 
 @torch.no_grad()
 def round_to_nearest(job: Job, target: Target) -> None:
+    """Ranks take whole layers in turn, and need nothing from each other."""
     skeleton, plan, progress, heap = job.skeleton, target.plan, job.progress, Heap(job.budget.slack)
     matrices: dict[int, list[tuple[list[str], list[Linear]]]] = {
-        index: [] for index in sorted(plan.layers & target.pending)
+        index: [] for index in sorted(plan.layers & target.pending)[job.team.rank :: job.team.size]
     }
     for linears in plan.siblings.values():
         matrices.get(linears[0].block, []).append(([linear.origin for linear in linears], linears))
     layers = {index: list(_chunks(skeleton, own)) for index, own in matrices.items()}
     progress.phase("Quantizing", total=sum(linear.count for index in layers for linear in plan.blocks[index]))
-    reads, done = (origins for chunks in layers.values() for origins, _ in chunks), 0
-    with skeleton.source.read_ahead(reads, job.device, mapped=True) as read:
+    reads, done = (partial(skeleton.source.read, names, mapped=True) for own in layers.values() for names, _ in own), 0
+    with read_ahead(reads, job.device) as read:
         for index, chunks in layers.items():
             progress.layer(index, len(skeleton.blocks), done)
             for _, linears in chunks:

@@ -103,7 +103,24 @@ def helper_thread(device: torch.device) -> ThreadPoolExecutor:
     if device.type == "cpu":
         helper.submit(use_one_core).result()
         torch.set_num_threads(threads)  # what later threads will start with
+    else:  # or it would set up the first device too
+        helper.submit(torch.accelerator.set_device_index, device.index)
     return helper
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """For torch and for the kernels, which would otherwise take every core whatever torch was told."""
+    import numba
+
+    before = torch.get_num_threads(), numba.get_num_threads()
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        numba.set_num_threads(before[1])
+        torch.set_num_threads(before[0])
 
 
 def use_one_core() -> None:

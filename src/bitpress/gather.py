@@ -1,17 +1,17 @@
 """Runs a loaded block on every batch, gathers what its linears read, and moves the batches on to the next block."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .model.linears import Linear, Slot
-from .model.skeleton import Skeleton
+from .model.share import Share
 from .model.stream import Forward, hidden_states
 from .model.watch import Watch
 from .stats import Accumulator, Needs, accumulator_bytes
@@ -43,9 +43,10 @@ class Group:
             parts.setdefault(key(linear), []).append(linear)
         return parts
 
-    def add(self, rows: Tensor, forward: Forward) -> None:
-        in_order = len(rows) == forward.tokens and not self.linears[0].is_expert
-        self.inputs.add(rows, forward.length if in_order else None, openings=forward.length == 1)
+    def add(self, rows: Tensor, forward: Forward | None, openings: bool) -> None:
+        """`forward` is the batch that is running, if this rank has one."""
+        in_order = forward is not None and len(rows) == forward.tokens and not self.linears[0].is_expert
+        self.inputs.add(rows, forward.length if forward and in_order else None, openings)
 
 
 class _Seen(BaseException):
@@ -60,21 +61,20 @@ class Gathering:
 
     def __init__(
         self,
-        skeleton: Skeleton,
-        index: int,
+        share: Share,
         linears: Sequence[Linear],
-        device: torch.device,
         needs: Needs,
         room: int,
         in_int8: bool,
         report: Callable[[float], None],
     ) -> None:
-        self._model, self._block, self._halved = skeleton.model, skeleton.blocks[index], skeleton.halved
-        self._linears, self._device, self._needs, self._room = linears, device, needs, room
+        self._share, self._team, self._device = share, share.team, share.device
+        self._model, self._halved = share.skeleton.model, share.skeleton.halved
+        self._linears, self._needs, self._room = list(filter(share.holds, linears)), needs, room
         self._in_int8, self._report = in_int8, report
         self._slots: dict[Slot, list[Linear]] = {}
         # An expert's linears stay together, as smoothing one changes the others.
-        for linear in sorted(linears, key=lambda linear: -1 if linear.number is None else linear.number):
+        for linear in sorted(self._linears, key=lambda linear: -1 if linear.number is None else linear.number):
             self._slots.setdefault(linear.slot, []).append(linear)
         self._rounded: dict[str, Tensor] = {}
         self.outputs: dict[Forward, Callable[[], Tensor]] | None = None
@@ -109,11 +109,13 @@ class Gathering:
             for source, twin in zip(sources, twins, strict=True):
                 wanted = self._inputs(stage, source, last=stage is stages[-1] and not rest)
                 for group, rows in self._inputs(stage, twin, self._rounded).items():
-                    group.add(rows, twin)
+                    group.add(rows, twin, openings=twin.length == 1)
                     # Openings are weighted down in the Gram matrix, so their drift would count too much.
                     if group in wanted and wanted[group].shape == rows.shape and twin.length > 1:
                         group.inputs.add_drift(rows, wanted[group])
                 self._report(part / len(sources))
+            for group in stage:
+                group.inputs.pool(self._team)
             yield stage
         if rest or not stages:
             yield from self._in_shares(sources, rest, part=0)
@@ -133,7 +135,8 @@ class Gathering:
     def _in_shares(
         self, forwards: Sequence[Forward], slots: Iterable[Slot], part: float, move_on: bool = True
     ) -> Iterator[list[Group]]:
-        tokens = sum(forward.tokens for forward in forwards)
+        # Pooling makes every Gram matrix, however few its tokens.
+        tokens = sum(forward.tokens for forward in forwards) if self._team.size == 1 else math.inf
         shares: list[list[Slot]] = [[]]
         room: float = self._room
         for _, together in groupby(slots, lambda slot: self._slots[slot][0].number):
@@ -144,6 +147,7 @@ class Gathering:
                 room = self._room
             shares[-1] += widths
             room -= needed
+        shares += [[] for _ in range(max(self._team.gather(len(shares))) - len(shares))]
         for share in shares:
             yield self._gather(forwards, share, last=move_on and share is shares[-1], part=part / len(shares))
 
@@ -165,17 +169,27 @@ class Gathering:
                 join(slot, group if version == x._version else None)
             if groups[slot].slot == slot:
                 readers[x] = groups[slot], x._version
-                groups[slot].add(self._as_rows(x), forward)
+                groups[slot].add(self._as_rows(x), forward, openings)
 
         watch = self._watch(see)
         tokens = sum(forward.tokens for forward in forwards)
-        for forward in forwards:
-            self._run(forward, watch, last=last)
-            self._report(part * forward.tokens / tokens)
-        for slot in slots:
-            if slot not in groups:
-                join(slot, None)
-        return list(dict.fromkeys(groups.values()))
+        forward: Forward | None = None
+        for openings in (False, True):  # in turn, so that a rank knows of which kind another's tokens are
+            with self._share.exchanging(watch):
+                for forward in (one for one in forwards if (one.length == 1) == openings):
+                    self._run(forward, watch, last=last)
+                    self._report(part * forward.tokens / tokens)
+                forward = None
+
+        # A rank may not have seen what the others did, and they all have to pool the same groups in the same order.
+        common = [slot for slot in groups if not self._share.owns(self._slots[slot][0])]
+        order = dict(chain.from_iterable(self._team.gather([(slot, groups[slot].slot) for slot in common])))
+        for slot in (slot for slot in [*order, *slots] if slot not in groups):
+            join(slot, groups.get(order.get(slot, slot)))
+        found = list(dict.fromkeys(groups[slot] for slot in [*order, *slots]))
+        for group in (group for group in found if not self._share.owns(group.linears[0])):
+            group.inputs.pool(self._team)
+        return found
 
     def _inputs(
         self, groups: list[Group], forward: Forward, rounded: dict[str, Tensor] | None = None, last: bool = False
@@ -199,7 +213,7 @@ class Gathering:
     def _run(self, forward: Forward, watch: Watch, *, last: bool) -> None:
         assert forward.call is not None
         with watch:
-            output = forward.call.run(self._block, last=last)
+            output = forward.call.run(self._share.block, last=last)
         if last:
             if self.outputs is not None:
                 self.outputs[forward] = forward.call.shelf.keep(hidden_states(output))

@@ -19,6 +19,7 @@ from .options import Options
 from .planning import Plan, choose, lay_out
 from .progress import Progress
 from .recipe import Recipe
+from .team import ALONE, Team
 
 
 def open_model(source: Source, options: Options, device: torch.device, to_run: bool = True) -> Skeleton:
@@ -51,11 +52,11 @@ class Planner:
             progress.warn("--alpha and --per-expert-smoothing have no effect unless --method has awq or smoothquant.")
         return plan
 
-    def workload(self, plans: Sequence[Plan], calibration: Calibration) -> Workload:
+    def workload(self, plans: Sequence[Plan], calibration: Calibration, ranks: int) -> Workload:
         rows = [len(row.ids) + self._options.generate for row in calibration.rows]
         openings = 0 if self.skeleton.scans_in_chunks else len(calibration.opening_tokens)
         held = [len(row) for row in calibration.held.rows] if calibration.held else []
-        return measure_workload(self.skeleton, self.found[0], plans, rows, openings, held)
+        return measure_workload(self.skeleton, self.found[0], plans, rows, openings, held, ranks)
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,13 @@ class Job:
     budget: Budget
     timing: Timing
     progress: Progress
+    team: Team = ALONE
 
     def with_answers(self, options: Options) -> "Job":
-        answered = self.calibration.with_answers(self.skeleton, options, self.device, self.progress)
-        return replace(self, calibration=answered)
+        if not options.generate:
+            return self
+        answered = self.team.leads and self.calibration.with_answers(self.skeleton, options, self.device, self.progress)
+        return replace(self, calibration=self.team.leaders(answered or self.calibration))
 
 
 def outcome(source: Source, plan: Plan) -> dict[str, Any]:

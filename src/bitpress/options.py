@@ -169,6 +169,14 @@ class Options:
     )
 
     device: str = _option("auto", "Run", "auto, cpu, cuda:N or any other torch device.", metavar="D", recipe=False)
+    workers: int | None = _option(
+        None,
+        "Run",
+        "Local GPUs, or CPU processes, to share the work. Default: the ranks of torchrun, Slurm or Ray, or else one.",
+        metavar="N",
+        least=1,
+        recipe=False,
+    )
     dtype: FloatName = _option("auto", "Run", "The type computed in and stored. auto stores the source's.")
     max_memory: str | int | None = _option(
         None,

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from .block import BlockQuantizer, Streams
 from .calibration import in_batches
+from .checkpoint.source import read_ahead
 from .datafree import copy_unchanged, round_to_nearest
 from .heap import Heap
 from .job import Job
 from .model.head import Unscorable
+from .model.share import Share
 from .model.spill import Spill
 from .model.stream import Forward, move_on, paused
 from .target import Target
@@ -25,7 +27,8 @@ PROBE_TOKENS = 16
 def write_tensors(job: Job, targets: Sequence[Target]) -> None:
     passes: list[list[Target]] = [[]]
     for target in targets:
-        copy_unchanged(job, target)
+        if job.team.leads:
+            copy_unchanged(job, target)
         if not target.plan.recipe.needs_data:
             round_to_nearest(job, target)
             continue
@@ -55,7 +58,7 @@ class Pipeline:
             Decoded(job.skeleton, list(t.plan.schemes), t.saved, job.device) for t in targets if held or runs_twice
         ]
         self._twin = saved[0] if runs_twice else None
-        self._comparison = held and Comparison(job.skeleton, saved, job.budget.batch_tokens, held, job.device)
+        self._comparison = held and Comparison(job.skeleton, saved, job.budget.batch_tokens, held, job.device, job.team)
 
     @torch.no_grad()
     def run(self) -> None:
@@ -66,28 +69,34 @@ class Pipeline:
         seconds = [job.timing.layer(index) for index in range(depth)]
         before = [0, *accumulate(one.total(i in self._pending, i <= self._last) for i, one in enumerate(seconds))]
         with ExitStack() as stack:
-            reads = map(skeleton.sources, range(depth))
-            blocks = stack.enter_context(skeleton.source.read_ahead(reads, job.device, ahead=job.budget.reads_ahead))
+            shares = [self._share(index) for index in range(depth)]
+            blocks = stack.enter_context(read_ahead([one.read for one in shares], job.device, job.budget.reads_ahead))
             streams = self._start(stack)
             progress.phase("Quantizing", total=before[-1] + (job.timing.scoring() if comparison else 0))
-            for index in range(depth):
+            for index, share in enumerate(shares):
                 progress.layer(index, depth, before[index])
                 if index == len(skeleton.blocks) // 2 + 1:  # attention sinks have formed by now
                     streams = streams.without_openings()
                 progress.step("loading")
-                skeleton.load(index, next(blocks), job.device)
+                share.load(next(blocks))
                 if index in self._pending:
-                    self._quantizer.quantize(index, streams.at(index))
+                    self._quantizer.quantize(share, streams.at(index))
                 elif index < self._last:
-                    self._quantizer.pass_through(index, streams.at(index))
+                    self._quantizer.pass_through(share, streams.at(index))
                 if comparison:
                     progress.step("judging")
-                    comparison.run_source(index)
+                    comparison.run_source(share)
                 skeleton.release_block(index)
-                self._run_saved(index, streams.at(index))
+                self._run_saved(share, streams.at(index))
                 self._heap.tidy()
             progress.reach(before[-1])
             self._judge()
+
+    def _share(self, index: int) -> Share:
+        """Experts stay undivided where any output leaves them as they are, or needs them all in its quantized model."""
+        plans = [target.plan for target in self._targets]
+        everywhere = [linear for linear in plans[0].blocks[index] if all(linear in plan.schemes for plan in plans)]
+        return Share(self._job.skeleton, index, [] if self._twin else everywhere, self._job.team, self._job.device)
 
     def _start(self, stack: ExitStack) -> Streams:
         """Take every batch to the first block."""
@@ -95,8 +104,10 @@ class Pipeline:
         size, budget = job.budget.batch_tokens, job.budget
         rows = [row.ids for row in job.calibration.rows] if self._pending else []
         openings = [[token] for token in job.calibration.opening_tokens if rows and not skeleton.scans_in_chunks]
-        batches = in_batches(rows, size) + in_batches(openings, size)
-        short = [batch.flatten()[:PROBE_TOKENS].repeat(PROBE_TOKENS)[None, :PROBE_TOKENS] for batch in batches[:1]]
+        own = job.team.rows(rows)
+        own_openings = openings[job.team.rank :: min(job.team.size, len(rows))] if own else []
+        batches = in_batches(own, size) + in_batches(own_openings, size)
+        short = [torch.tensor([(max(rows, key=len) * PROBE_TOKENS)[:PROBE_TOKENS]])] if rows else []
         every = [batches, batches * plans[0].runs_twice, short * any(plan.folds for plan in plans)]
 
         job.progress.phase("Embedding the calibration data", sum(map(len, every)))
@@ -113,24 +124,26 @@ class Pipeline:
         skeleton.release_embeddings()
         return streams
 
-    def _run_saved(self, index: int, streams: Streams) -> None:
+    def _run_saved(self, share: Share, streams: Streams) -> None:
         """Take the rows that follow the quantized model through the block as it lies on disk."""
         if self._comparison or self._twin:
             for target in self._targets:
                 target.flush()
-        if self._twin and index < self._last:
+            self._job.team.wait()
+        if self._twin and share.index < self._last:
             self._job.progress.step("gathering")
-            with self._twin.block(index) as watch:
-                move_on(streams.twins, self._job.skeleton.blocks[index], watch, lambda _: self._advance(0))
+            with self._twin.block(share.index) as watch:
+                move_on(streams.twins, share.block, watch, lambda _: self._advance(0))
         if self._comparison:
             self._job.progress.step("judging")
-            self._comparison.run_rivals(index)
+            self._comparison.run_rivals(share)
 
     def _judge(self) -> None:
         if self._comparison:
             self._job.progress.step("judging")
             try:
-                _, verdicts = self._comparison.score(self._targets[0].plan.options.max_kl, lambda _: self._advance(0))
+                max_kl, seconds = self._targets[0].plan.options.max_kl, self._job.timing.scoring()
+                _, verdicts = self._comparison.score(max_kl, lambda share: self._advance(share * seconds))
             except Unscorable as error:  # no reason to lose the run
                 self._job.progress.warn(f"There is no verdict. {error}")
                 return

@@ -25,6 +25,8 @@ class Progress:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """By step, or by phase where it has none."""
         self.layer_seconds: defaultdict[int, float] = defaultdict(float)
+        self.check: Callable[[], None] = lambda: None
+        """Called at every advance, to stop the run by raising."""
         self._terminal = Terminal(log_level)
         self._listeners: list[Listener] = [print_json if listener == "json" else self._terminal.show]
         self._listeners += [listener] if callable(listener) else []
@@ -82,6 +84,7 @@ class Progress:
         self.reach(self._pace.done + work)
 
     def reach(self, done: float) -> None:
+        self.check()
         self._pace.done = min(max(done, self._pace.done), self._pace.total)
         self._last_advance = time.monotonic()
         if self._last_advance - self._last_event >= self._gap:

@@ -33,7 +33,7 @@ class Verdict:
     passed: bool
     worst_layers: list[int]
     layer_errors: list[float]
-    """What each layer adds to the relative error of the hidden state."""
+    """The relative error of each layer's output, when it is given the source's input."""
 
     def __str__(self) -> str:
         return (
@@ -160,7 +160,7 @@ class Forecast(Outcome):
     obstacles: list[str]
     """What would stop the run on this machine."""
     projection: dict[str, Any] | None
-    """The `seconds` and `gpu_memory_bytes` on as many `workers` of the `gpu` that was named, from its data sheet."""
+    """The job on `workers` of the `gpu` that was named, from its data sheet."""
     trial: dict[int, dict[str, float]] | None
     """For each layer that was tried, its `seconds` and the mean relative `error` of its linears."""
     notes: list[str]

@@ -13,8 +13,8 @@ from .grids import storable
 from .methods.smooth import Reader, choose_factor
 from .model.folds import Fold, Probe, bias_name, divide_norm
 from .model.linears import Linear
+from .model.share import Share
 from .model.siblings import expert_number, in_any_expert, matrix_name
-from .model.skeleton import Skeleton
 from .planning import Plan
 
 READERS = 8  # experts that a shared factor is judged on
@@ -24,7 +24,8 @@ Site = Fold | str
 
 
 class Smoothing:
-    def __init__(self, skeleton: Skeleton, plan: Plan, block: int, probe: Probe | None, folds: Sequence[Fold]) -> None:
+    def __init__(self, share: Share, plan: Plan, probe: Probe | None, folds: Sequence[Fold]) -> None:
+        skeleton, block, self._share, self._team = share.skeleton, share.index, share, share.team
         self._skeleton, self._plan, self._probe = skeleton, plan, probe
         self._linears = plan.blocks[block]
         self._parameters: dict[str, list[str]] = {}
@@ -35,6 +36,7 @@ class Smoothing:
         self._produced = {fold.producer: fold for fold in writable}
         self._factors: dict[tuple[Site, int | None], Tensor | None] = {}
         """By site and expert. Under None is the factor that experts share, and that stands in for a missing one."""
+        self._sites = [site for site in dict.fromkeys(map(self._site, self._linears)) if site is not None]
         self._norms: dict[str, Tensor] = {}
         self.failed: list[str] = []
         """Producers that were left alone because the block did not give the same with their factor."""
@@ -46,16 +48,21 @@ class Smoothing:
             for site, linears in group.split(self._site).items():
                 if site is not None and group.inputs.tokens:
                     sites.setdefault(site, []).append(Group(linears, group.inputs))
+        # Each factor is searched by one rank. Searched by all, it might not come out the same.
+        for place, site in enumerate(self._sites):
+            if site in sites and (site, None) not in self._factors and self._team.owns(place):
+                self._factors[site, None] = self._search(site, sites[site])
+        self._agree()
         for site, members in sites.items():
-            if (site, None) not in self._factors:
-                self._factors[site, None] = self._search(site, members)
-            if self._factors[site, None] is not None and self._is_per_expert(site, members[0].linears[0]):
+            if self._factors.get((site, None)) is not None and self._is_per_expert(site, members[0].linears[0]):
                 experts: dict[int | None, list[Group]] = {}
                 for member in (member for member in members if not member.starved):
-                    experts.setdefault(member.linears[0].number, []).append(member)
+                    if self._share.owns(first := member.linears[0]) or self._team.owns(first.number or 0):
+                        experts.setdefault(first.number, []).append(member)
                 self._factors |= {
                     (site, number): self._search(site, own, verify=False) for number, own in experts.items()
                 }
+        self._agree()
 
     def factor(self, linear: Linear) -> Tensor | None:
         """What its input is divided by, and its columns are multiplied by."""
@@ -106,6 +113,19 @@ class Smoothing:
                     changed[origin] = _scaled(values, factor, divisors)
         return changed
 
+    def _agree(self) -> None:
+        """Learn what the other ranks have chosen."""
+        if self._team.size == 1:
+            return
+        own = {
+            (self._sites.index(site), number): x if x is None else x.cpu()
+            for (site, number), x in self._factors.items()
+        }
+        for factors, norms in self._team.gather((own, {name: x.cpu() for name, x in self._norms.items()})):
+            for (place, number), x in factors.items():
+                self._factors.setdefault((self._sites[place], number), x if x is None else x.to(self._share.device))
+            self._norms = norms | self._norms
+
     def _search(self, site: Site, members: list[Group], verify: bool = True) -> Tensor | None:
         scheme = self._plan.schemes[members[0].linears[0]]
         dense, experts = ([m for m in members if m.linears[0].is_expert == kind] for kind in (False, True))
@@ -130,7 +150,9 @@ class Smoothing:
             norm = self._probe.parameters[site.producer]
             self._norms[site.producer], divisors = divide_norm(norm, site.offset, site.divisors(factor), dtype)
             factor = divisors[site.channels]
-        if verify and not self._probe.holds(site, factor):
+        with self._share.alone():
+            holds = not verify or self._probe.holds(site, factor)
+        if not holds:
             self.failed.append(listing(self._parameters[site.producer]))
             return None
         return factor

@@ -1,5 +1,6 @@
 """Turns one block's statistics into quantized weights, for one output."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -7,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from .division import own_rows, put_together
 from .gather import Group
 from .grids import CodebookGrid, Grid, Quantized, storable
 from .methods.aqlm import Search, aqlm
@@ -14,6 +16,7 @@ from .methods.gptq import Metric, aim_at_source, factorize, gptq
 from .methods.rtn import frame_of, rtn
 from .methods.smooth import importance
 from .model.linears import Linear
+from .model.share import Share
 from .model.siblings import in_any_expert, matrix_name
 from .planning import Plan
 from .progress import by_share
@@ -65,13 +68,17 @@ def with_input_factor(weight: Quantized, factor: Tensor | None) -> Quantized:
 
 
 class Solver:
-    def __init__(self, plan: Plan, smoothing: Smoothing, room: int, report: Callable[[float], None]) -> None:
+    def __init__(
+        self, share: Share, plan: Plan, smoothing: Smoothing, room: int, report: Callable[[float], None]
+    ) -> None:
         """`room` is the bytes of matrices solved together. `report` is told how many more weights are done."""
-        self._plan, self._room, self.smoothing, self._report = plan, room, smoothing, report
-        self.errors: dict[str, Tensor] = {}
-        self._frame = framing(plan, smoothing.weight)
+        self._share, self._team, self._plan, self._room, self._report = share, share.team, plan, room, report
+        self.smoothing, self._frame = smoothing, framing(plan, smoothing.weight)
+        self._rows: dict[Linear, slice] = {}
+        """The outputs that this rank solves."""
         self._peaks: dict[str, Tensor] = {}
         """The largest input of each fused matrix. Engines keep one for all experts, which covers those never chosen."""
+        self.errors: dict[str, Tensor] = {}
         self.unfactorized: list[str] = []
 
     def solve(self, groups: Sequence[Group], *, last: bool) -> Solved:
@@ -84,9 +91,25 @@ class Solver:
         ]
         if self._plan.needs.ranges:
             self._measure(parts)
-        users: dict[object, int] = {}
-        for part in parts:
-            users[part.inputs] = users.get(part.inputs, 0) + 1
+        group_of = {linear: part for part in parts for linear in part.linears}
+        common = [part for part in parts if self._team.size > 1 and not self._share.owns(part.linears[0])]
+        pieces: dict[Linear, Quantized | None] = {linear: None for part in common for linear in part.linears}
+        self._rows = {linear: slice(0, linear.shape[0]) for linear in group_of if linear not in pieces}
+        self._rows |= own_rows([(part.linears, self._plan.schemes[part.linears[0]]) for part in common], self._team)
+
+        own = (Group([linear for linear in part.linears if linear in self._rows], part.inputs) for part in parts)
+        for linear, weight in self._solve([part for part in own if part.linears], last):
+            if linear in pieces:
+                pieces[linear] = weight
+            else:
+                yield linear, self._finished(linear, weight, group_of[linear])
+        for linear, piece in pieces.items():
+            blank = self._plan.schemes[linear].grid.blank(*linear.shape, self._share.device)
+            whole = put_together(blank, piece, self._rows.get(linear), self._team)
+            yield linear, self._finished(linear, whole, group_of[linear])
+
+    def _solve(self, parts: list[Group], last: bool) -> Solved:
+        users = Counter(part.inputs for part in parts)
 
         def statistics(part: Group) -> Statistics:
             users[part.inputs] -= 1
@@ -102,9 +125,12 @@ class Solver:
             for place, part in enumerate(batch):
                 start = 0
                 for linear in part.linears:
-                    self._report(linear.count)
-                    yield linear, self._finished(linear, solved[place, start : start + linear.shape[0]], part)
-                    start += linear.shape[0]
+                    self._report((outputs := self._outputs(linear)) * linear.shape[1])
+                    yield linear, solved[place, start : start + outputs]
+                    start += outputs
+
+    def _outputs(self, linear: Linear) -> int:
+        return self._rows[linear].stop - self._rows[linear].start
 
     def _fit_codebooks(self, part: Group, grid: CodebookGrid, inputs: Statistics) -> Solved:
         """The linears share the factorization, but each has codebooks of its own."""
@@ -113,7 +139,7 @@ class Solver:
         for linear in part.linears:
             weight, report = self.smoothing.weight(linear), by_share(self._report, linear.count)
             weight = weight if inputs.drift is None else aim_at_source(weight[None], inputs.drift, metric)[0]
-            yield linear, self._finished(linear, aqlm(weight, metric, grid, search, report), part)
+            yield linear, aqlm(weight, metric, grid, search, report)
             report(1)
 
     def _factorize(self, batch: list[Group], inputs: Statistics, grid: Grid) -> Metric:
@@ -129,9 +155,9 @@ class Solver:
             metric, drift = self._factorize(batch, inputs, scheme.grid), inputs.drift
             del inputs
         weights = {linear: self.smoothing.weight(linear) for part in batch for linear in part.linears}
-        frames = [frame for item in weights.items() if (frame := self._frame(*item)) is not None]
+        frames = [x[self._rows[one]] for one in weights if (x := self._frame(one, weights[one])) is not None]
         frame = torch.cat(frames).unflatten(0, (len(batch), -1)) if frames else None
-        weight = torch.cat(list(weights.values())).unflatten(0, (len(batch), -1))
+        weight = torch.cat([x[self._rows[one]] for one, x in weights.items()]).unflatten(0, (len(batch), -1))
         del weights
 
         if scheme.uses_gptq:
@@ -150,7 +176,7 @@ class Solver:
         """Batches with the same scheme and shape, which in practice are a layer's experts."""
         kinds: dict[tuple[Scheme, int, int], list[Group]] = {}
         for part in parts:
-            shape = sum(linear.shape[0] for linear in part.linears), part.inputs.width
+            shape = sum(map(self._outputs, part.linears)), part.inputs.width
             kinds.setdefault((self._plan.schemes[part.linears[0]], *shape), []).append(part)
         # The widest input first: its statistics are the largest, and are freed once it is solved.
         for (scheme, outputs, inputs), alike in sorted(kinds.items(), key=lambda item: -item[0][2]):
@@ -163,6 +189,9 @@ class Solver:
             peak = (peaks if factor is None else peaks / factor).max()
             for key in map(_input_key, part.linears):
                 self._peaks[key] = torch.maximum(self._peaks.get(key, peak), peak)
+        if self._team.size > 1:
+            for theirs in self._team.gather({key: peak.item() for key, peak in self._peaks.items()}):
+                self._peaks |= {key: peak.clamp_min(theirs.get(key, 0)) for key, peak in self._peaks.items()}
 
     def _finished(self, linear: Linear, weight: Quantized, group: Group) -> Quantized:
         """With what the engine has to know of its input."""

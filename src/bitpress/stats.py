@@ -12,6 +12,7 @@ from torch import Tensor
 from .devices import batch_tokens, fast_float
 from .kernels import kernels_for
 from .kernels.reference import strips
+from .team import ALONE, Team
 
 # Attention returns to a row's first token from every later one, so an error there spreads over the whole row.
 # First tokens are weighted up until they make this share of the Gram matrix.
@@ -132,6 +133,7 @@ class Accumulator:
 
     def is_finite(self) -> bool:
         parts = [self._peaks, self._sizes, *self._waiting, *([self._sums[0].diagonal()] if self._sums else [])]
+        parts += [self._statistics.gram[0].diagonal()] if self._statistics else []
         return bool(torch.stack([part.sum(dtype=torch.float32) for part in parts]).isfinite().all())
 
     def ranges(self) -> Ranges:
@@ -143,7 +145,27 @@ class Accumulator:
         self._statistics = found if keep else None
         return found
 
-    def _finish(self) -> Statistics:
+    def pool(self, team: Team) -> None:
+        """Make it that of all ranks' tokens. Nothing more can be added."""
+        if team.size == 1:
+            return
+        small = (self._peaks, self._sizes, self._sample[:: team.size], self.glimpse)
+        every = team.gather((self.tokens, self._sampled, self._drift is not None, *(part.cpu() for part in small)))
+        tokens, sampled, drifts, peaks, sizes, samples, glimpses = zip(*every, strict=True)
+        self.tokens, self._sampled = sum(tokens), sum(sampled)
+        self._peaks, self._sizes = torch.stack(peaks).amax(0).to(self.device), torch.stack(sizes).sum(0).to(self.device)
+        self._sample, self.glimpse = (
+            torch.cat(samples).to(self.device),
+            torch.cat(glimpses)[:GLIMPSE_ROWS].to(self.device),
+        )
+        if any(drifts):
+            self._drift = team.add_up(
+                self._peaks.new_zeros(self.width, self.width) if self._drift is None else self._drift
+            )
+        if self.needs.gram:
+            self._statistics = self._finish(team)
+
+    def _finish(self, team: Team = ALONE) -> Statistics:
         self._flush()
         gram, total = self._moments()
         if self._firsts:
@@ -151,7 +173,9 @@ class Accumulator:
             wanted = FIRST_TOKENS_SHARE * gram.trace() / len(firsts)
             extra = (wanted / firsts.square().sum(1, keepdim=True)).nan_to_num(0, 0).sub(1).clamp_min(0)
             gram.addmm_(firsts.T, firsts * extra)
-        for down, _ in strips(self.width):
+        team.add_up(total)
+        for down, across in strips(self.width):
+            team.add_up(gram[down, across])
             gram[down.stop :, down] = gram[down, down.stop :].T
         drift = None if self._drift is None else self._drift[None]
         self._sums, self._drift, self._firsts = None, None, []

@@ -21,6 +21,7 @@ from .model.linears import Linear
 from .model.siblings import matrix_name
 from .planning import Plan
 from .result import Verdict
+from .team import ALONE, Team
 
 WRITE_BYTES = 16 * 2**20  # of small tensors, handed to the thread together
 
@@ -40,11 +41,17 @@ class Record:
 
 class Target:
     def __init__(
-        self, plan: Plan, writer: ShardWriter, journal: Journal, dump: Dump | None, device: torch.device
+        self,
+        plan: Plan,
+        writer: ShardWriter,
+        journal: Journal,
+        dump: Dump | None,
+        device: torch.device,
+        team: Team = ALONE,
     ) -> None:
         self.plan, self.dump, self.record = plan, dump, Record()
         self._writer, self._journal = writer, journal
-        self.pending = {COPIES, *plan.layers} - journal.layers()
+        self.pending = {COPIES, *plan.layers} - team.leaders(journal.layers())
         """What no earlier run has finished."""
         self.resumed = len(plan.layers - self.pending)
         self.verdict: Verdict | None = None

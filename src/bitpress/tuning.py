@@ -13,6 +13,7 @@ from .grids import Quantized, in_either_half, storable
 from .model.linears import Linear
 from .model.stream import Call, hidden_states
 from .model.watch import Watch
+from .team import Team
 
 EPOCHS = 4
 HELD_OUT = 8  # one batch in so many
@@ -45,26 +46,33 @@ class Tuning:
                     self._start[linear, "codebooks"] = weight.codebooks
         self._shifts = {key: torch.zeros_like(values, requires_grad=True) for key, values in self._start.items()}
 
-    def run(self, examples: Sequence[Example], report: Callable[[float], None]) -> None:
+    def run(self, examples: Sequence[Example], team: Team, report: Callable[[float], None]) -> None:
         """Keeps the epoch with the least held-out loss, which may be the start. `report` is told the share done."""
         held = examples[::HELD_OUT]
         training = [example for place, example in enumerate(examples) if place % HELD_OUT]
-        if not training or not self._shifts:
+        steps = max(team.gather(len(training)))  # each takes a batch from every rank that has one left
+        if not steps or not self._shifts:
             report(1)
             return
         optimizer = torch.optim.Adam(self._shifts.values(), RATE, betas=(0.9, 0.95), eps=1e-12)
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, EPOCHS * len(training))
-        least, best = self._held_out_loss(held), {key: shift.clone() for key, shift in self._shifts.items()}
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, EPOCHS * steps)
+        least, best = (
+            sum(team.gather(self._held_out_loss(held))),
+            {key: shift.clone() for key, shift in self._shifts.items()},
+        )
         for epoch in range(EPOCHS):
-            for step, example in enumerate(training, 1):
-                with torch.enable_grad(), self._applied():
-                    _differentiate(self._loss(*example), list(self._shifts.values()))
-                example[0].shelf.put_away()
+            for step in range(steps):
+                for example in training[step : step + 1]:
+                    with torch.enable_grad(), self._applied():
+                        _differentiate(self._loss(*example), list(self._shifts.values()))
+                    example[0].shelf.put_away()
+                for shift in self._shifts.values():
+                    shift.grad = team.add_up(torch.zeros_like(shift) if shift.grad is None else shift.grad)
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()
-                report((epoch + step / len(training)) / EPOCHS)
-            if not (loss := self._held_out_loss(held)) < least:
+                report((epoch + (step + 1) / steps) / EPOCHS)
+            if not (loss := sum(team.gather(self._held_out_loss(held)))) < least:
                 break
             least, best = loss, {key: shift.clone() for key, shift in self._shifts.items()}
         self._shifts = best

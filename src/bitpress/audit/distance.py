@@ -67,11 +67,11 @@ def far_weights(stored: QuantizedCheckpoint, model: Decoded, progress: Progress)
 
 def far_outputs(model: Decoded, rows: HeldOut, rough_inputs: bool, progress: Progress) -> Iterator[Finding]:
     """Each block gets the source's input. `rough_inputs` are those with static or 4-bit scales."""
-    comparison = Comparison(model.skeleton, [model], batch_tokens(CPU), rows, CPU, isolated=True)
+    comparison = Comparison(model.skeleton, [model], batch_tokens(CPU), rows, CPU)
     with comparison.run((2**40, 0), progress):
         limit = by_bits(BLOCK_LIMITS, min(model.least_bits, 3 if rough_inputs else 8))
-    for index, squares in enumerate(comparison.rivals[0].errors):
-        if (error := math.sqrt(squares / comparison.tokens)) > limit:
+    for index, error in enumerate(comparison.layer_errors(comparison.rivals[0])[1]):
+        if error > limit:
             yield Finding(
                 model.skeleton.block_name(index),
                 f"gives outputs {error:.0%} off the source's. Its scales or norms do not match its weights.",

@@ -56,10 +56,7 @@ def against_config(
     stored: QuantizedCheckpoint, name: str, scheme: Scheme, weight: Quantized, shape: tuple[int, int]
 ) -> Iterator[Finding]:
     """`shape` is the one that the model needs."""
-    said, grid = stored.format.declared(stored.quantization, name), scheme.grid
-    if said is None:
-        yield Finding(name, "is quantized, but the config says that it is not.")
-        return
+    said, grid = stored.format.declared(stored.quantization, name) or {}, scheme.grid
     layout = stored.layout(shape, scheme, torch.float32)
     codes = max(layout, key=lambda part: layout[part].nbytes)
     for part, wanted in layout.items():

@@ -39,13 +39,19 @@ def against_model(stored: QuantizedCheckpoint, model: Decoded, source: Stored | 
             if further and name.removesuffix(".weight") not in stored.linears:
                 yield Finding(name, "is missing, though the source has it.")
 
-    plain = [name for linears in model.blocks for name in linears.values() if name not in stored.linears]
-    heads = ["lm_head"] * (format.lists_head and hasattr(skeleton.model, "lm_head") and "lm_head" not in stored.linears)
-    for name in plain + heads:
-        broken = f"{name}.weight" in stored.specs and stored.specs[f"{name}.weight"].dtype.itemsize == 1
-        if broken:
+    # A config may spell a module as the checkpoint does, or as transformers does.
+    spellings = {name: linear.module for linears in model.blocks for linear, name in linears.items()}
+    for name in filter(skeleton.in_head, skeleton.origins if format.lists_head else ()):
+        own = name if name in skeleton.tied else model.stored_as.get(skeleton.origins[name][0].name, name)
+        spellings[own.rpartition(".")[0]] = name.rpartition(".")[0]
+    for name, module in spellings.items():
+        declared = [format.declared(stored.quantization, one) is not None for one in (name, module)]
+        if name in stored.linears:
+            if not any(declared):
+                yield Finding(name, "is quantized, but the config says that it is not.")
+        elif f"{name}.weight" in stored.specs and stored.specs[f"{name}.weight"].dtype.itemsize == 1:
             yield Finding(f"{name}.{format.marker}", "is missing.")
-        elif format.declared(stored.quantization, name) is not None:
+        elif all(declared):
             yield Finding(name, "is in floating point, but the config says that it is quantized.")
     for name, own in model.stored_as.items():
         wanted, found = skeleton.source.specs.get(name), stored.specs.get(own)

@@ -8,7 +8,9 @@ import json
 import os
 import re
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from io import BufferedRandom
 from pathlib import Path
 
 import torch
@@ -18,8 +20,10 @@ from . import SAFETENSORS_TYPES, Spec
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, layout: Mapping[str, Spec], max_bytes: int) -> None:
-        self._folder = folder
+    """`shared` says that other processes write other tensors of the same files."""
+
+    def __init__(self, folder: Path, layout: Mapping[str, Spec], max_bytes: int, shared: bool = False) -> None:
+        self._folder, self._shared = folder, shared
         self._places: dict[str, tuple[Path, int, Spec]] = {}
         self._files: dict[Path, tuple[bytes, int]] = {}
         """The header and the size of each."""
@@ -53,11 +57,10 @@ class ShardWriter:
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            path, offset, spec = self._places[name]
+            path, _, spec = self._places[name]
             if spec != (tensor.shape, tensor.dtype) or name in self._written:
                 raise AssertionError(f"{name} was planned once as {spec}, not as {tensor.shape} {tensor.dtype}")
-            with path.open("r+b") as file:
-                file.seek(offset)
+            with self._opened_at(name) as file:
                 file.write(_bytes_of(tensor.contiguous().cpu()))
             self._written.add(name)
             self._unsynced.add(path)
@@ -65,10 +68,9 @@ class ShardWriter:
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         tensors = {}
         for name in names:
-            path, offset, spec = self._places[name]
+            *_, spec = self._places[name]
             tensors[name] = torch.empty(spec.shape, dtype=spec.dtype)
-            with path.open("rb") as file:
-                file.seek(offset)
+            with self._opened_at(name) as file:
                 file.readinto(_bytes_of(tensors[name]))
         return tensors
 
@@ -81,6 +83,15 @@ class ShardWriter:
         """`written` counts the tensors of earlier runs and of other ranks too."""
         if (written or len(self._written)) != len(self._places):
             raise AssertionError(f"{written or len(self._written)} of {len(self._places)} tensors were written")
+
+    @contextmanager
+    def _opened_at(self, name: str) -> Iterator[BufferedRandom]:
+        path, offset, spec = self._places[name]
+        with path.open("r+b") as file:
+            file.seek(offset)
+            if self._shared and spec.nbytes:  # without a lock, NFS caches whole pages, and so a neighbour's old bytes
+                os.lockf(file.fileno(), os.F_LOCK, spec.nbytes)
+            yield file
 
     def _lay_out(self, path: Path, specs: Mapping[str, Spec]) -> None:
         starts, end = {}, 0

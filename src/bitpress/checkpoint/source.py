@@ -19,6 +19,8 @@ from ..errors import BitpressError, listing
 from . import SAFETENSORS_TYPES, Spec, encodings
 from .location import Location, files_in, read_json
 
+Tensors = dict[str, Tensor]
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TYPES = {name: dtype for dtype, name in SAFETENSORS_TYPES.items()}
 
@@ -47,23 +49,9 @@ class Stored:
         self.location.fetch(by_file)
         return {name: tensor for path, held in by_file.items() for name, tensor in _read(path, held, mapped).items()}
 
-    @contextmanager
-    def read_ahead(
-        self, lists: Iterable[list[str]], device: torch.device, mapped: bool = False, ahead: bool = True
-    ) -> Iterator[Iterator[dict[str, Tensor]]]:
-        """Yields the tensors of each list in turn, while a thread reads the next."""
-
-        def in_turn(coming: Future[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-            for names in chain(remaining, [[]]):
-                ready, coming = [coming.result()], thread.submit(self.read, names, mapped)
-                yield ready.pop()  # so that only the caller holds them
-
-        remaining = iter(lists)
-        if not ahead:
-            yield (self.read(names, mapped) for names in remaining)
-            return
-        with helper_thread(device) as thread:
-            yield in_turn(thread.submit(self.read, next(remaining, []), mapped))
+    def read_part(self, name: str, part: slice) -> Tensor:
+        """A slice along the first dimension. The rest of the tensor is not read."""
+        return Stored.read(self, [name], mapped=True)[name][part].clone()
 
     def absent_bytes(self) -> int:
         """Of the weights that are still on the hub."""
@@ -75,7 +63,12 @@ class Stored:
 
     def same(self, first: str, second: str) -> bool:
         """Whether two tensors are equal. Where the headers are all that we may read, they are taken to be."""
-        return not self.location.downloads or torch.equal(*self.read([first, second], mapped=True).values())
+        if not self.location.downloads:
+            return True
+        rows = self.specs[first].shape[0]
+        step = max(1, rows * 2**24 // self.specs[first].numel)
+        parts = (slice(start, start + step) for start in range(0, rows, step))
+        return all(torch.equal(self.read_part(first, part), self.read_part(second, part)) for part in parts)
 
     def identity(self) -> str:
         """Changes whenever the source does, and costs no reading."""
@@ -118,12 +111,46 @@ class Source(Stored):
         for name, needed in parts.items():
             values = [stored.pop(part) for part in needed]
             tensors[name] = self._encoded[name].decode(*values).to(self.dtype) if name in self._encoded else values[0]
-            if not is_sound(tensors[name]):
-                file = self._file_of[needed[0]]
-                raise BitpressError(
-                    f"{name} in {file} holds NaN or infinity. The source is damaged; replace that file."
-                )
+            self._check(name, needed[0], tensors[name])
         return tensors
+
+    def read_part(self, name: str, part: slice) -> Tensor:
+        if name in self._encoded:
+            return self.read([name])[name][part].clone()
+        self._check(name, name, values := super().read_part(name, part))
+        return values
+
+    def _check(self, name: str, stored: str, values: Tensor) -> None:
+        if not is_sound(values):
+            file = self._file_of[stored]
+            raise BitpressError(f"{name} in {file} holds NaN or infinity. The source is damaged; replace that file.")
+
+
+@contextmanager
+def read_ahead(
+    reads: Iterable[Callable[[], Tensors]], device: torch.device, ahead: bool = True
+) -> Iterator[Iterator[Tensors]]:
+    """Yields the result of each of `reads` in turn, while a thread does the next."""
+
+    def staged(read: Callable[[], Tensors]) -> Tensors:
+        tensors = read()
+        if device.type == "cuda":  # which takes pinned memory several times as fast
+            for name in tensors:
+                tensors[name] = tensors[name].pin_memory()
+        return tensors
+
+    def in_turn(coming: Future[Tensors]) -> Iterator[Tensors]:
+        for read in chain(remaining, [nothing]):
+            ready, coming = [coming.result()], thread.submit(staged, read)
+            yield ready.pop()  # so that only the caller holds them
+
+    remaining = iter(reads)
+    nothing: Callable[[], Tensors] = dict
+    if not ahead:
+        yield (read() for read in remaining)
+        return
+    with helper_thread(device) as thread:
+        yield in_turn(thread.submit(staged, next(remaining, nothing)))
 
 
 def is_sound(tensor: Tensor) -> bool:

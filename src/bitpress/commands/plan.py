@@ -17,7 +17,7 @@ from ..costs.memory import GPU_SHARE, Budget, Caps, CapTooLow, budget_for
 from ..costs.rates import data_sheet_rates, measure_rates
 from ..costs.timing import Timing
 from ..costs.workload import Workload
-from ..errors import reporting_disk_errors
+from ..errors import OptionError, reporting_disk_errors
 from ..job import Job, Planner, outcome
 from ..model.outline import Outline
 from ..options import Options, StrPath, parse_size
@@ -48,7 +48,9 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
     A list of schemes gives a list of forecasts, whose time, memory and disk are those of the whole run.
     """
     chosen, wanted = recipes.resolve(options)
-    serving = engines.Serving.of(chosen)
+    serving, ranks = engines.Serving.of(chosen), chosen.workers or 1
+    if trial and ranks > 1:
+        raise OptionError("--trial runs on one rank. Leave out --workers.")
     with reporting_disk_errors("TMPDIR"), Progress(chosen.log_level, chosen.progress) as progress:
         device = devices.choose(chosen.device)
         progress.phase("Reading the model")
@@ -56,14 +58,14 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
         planner = Planner(source, chosen, wanted, device)
         plans = [planner.plan(recipe, progress) for recipe in wanted]
         calibration = _calibration(planner, wanted, chosen, progress, trial)
-        workload, obstacles = planner.workload(plans, calibration), []
+        workload, obstacles = planner.workload(plans, calibration, ranks), []
         try:
-            budget = budget_for(workload, Caps.of(chosen, device), device)
+            budget = budget_for(workload, Caps.of(chosen, device, ranks), device)
         except CapTooLow as refusal:
             if trial:
                 raise
             budget, obstacles = refusal.budget, [str(refusal)]
-        timing = Timing(workload, measure_rates(device, CAREFULLY), budget.batch_tokens)
+        timing = Timing(workload, measure_rates(device, CAREFULLY).among(ranks), budget.batch_tokens)
         seconds, tried = timing.whole(), None
         if trial:
             job = Job(planner.skeleton, calibration, device, budget, timing, progress)
@@ -73,11 +75,11 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
     forecasts = [
         Forecast(
             **outcome(source, one),
-            tokens=workload.rows.tokens,
+            tokens=sum(len(row.ids) + chosen.generate for row in calibration.rows),
             seconds=round(seconds, 1),
-            memory_bytes=budget.host_peak,
+            memory_bytes=ranks * budget.host_peak,
             gpu_memory_bytes=budget.gpu_peak,
-            disk_bytes=budget.on_disk + sum(each.contents.size_bytes for each in plans),
+            disk_bytes=ranks * budget.on_disk + sum(each.contents.size_bytes for each in plans),
             download_bytes=source.absent_bytes(),
             engines=fit,
             loads=fit[serving.engine].loads if serving.engine else None,
@@ -129,5 +131,11 @@ def _projection(workload: Workload, gpu: engines.Gpu | None, options: Options) -
         budget: Budget = budget_for(workload, caps, torch.device("cuda"))
     except CapTooLow as refusal:
         budget = refusal.budget
-    seconds = Timing(workload, rates, budget.batch_tokens).whole()
-    return {"gpu": gpu.name, "workers": 1, "seconds": round(seconds), "gpu_memory_bytes": budget.gpu_peak}
+    timing = Timing(workload, rates, budget.batch_tokens)
+    return {
+        "gpu": gpu.name,
+        "workers": workload.ranks,
+        "seconds": round(timing.whole()),
+        "gpu_memory_bytes": budget.gpu_peak,
+        "bytes_sent_per_layer": round(max(map(timing.moved, range(len(workload.layers))))),
+    }

@@ -1,11 +1,13 @@
 """`bitpress.quantize`: one job from its options to finished folders."""
 
+import hashlib
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, cast, overload
 
@@ -15,7 +17,7 @@ from .. import __version__, devices, dump, engines
 from .. import recipe as recipes
 from ..calibration import Calibration, prepare
 from ..calibration.sources import DataSource, find_sources
-from ..checkpoint.location import Location, locate
+from ..checkpoint.location import locate
 from ..checkpoint.output import Output, claim
 from ..checkpoint.shards import ShardWriter
 from ..checkpoint.source import Source
@@ -32,6 +34,8 @@ from ..progress import Progress
 from ..publishing import publish
 from ..result import Result
 from ..target import Target
+from ..team import Team
+from ..team.joining import joined
 from . import P, show_options
 
 BRIEFLY = 0.01  # seconds for each of the machine's rates; the first layers will correct them
@@ -59,77 +63,126 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
     """
     began, folder = time.monotonic(), Path(out).expanduser()
     chosen, wanted = recipes.resolve(options)
-    several = len(wanted) > 1
-    with reporting_disk_errors(folder), Progress(chosen.log_level, chosen.progress) as progress, ExitStack() as claims:
-        device = devices.choose(chosen.device)
-        data = find_sources(chosen) if any(recipe.needs_data for recipe in wanted) else []
-        if chosen.data is not None and not data:
-            progress.warn("Rounding to nearest does not calibrate, so --data is not read.")
-        progress.phase("Reading the model")
-        location = locate(model, chosen.revision)
-        folders = [folder / recipe.main.scheme.name if several else folder for recipe in wanted]
-        outputs = [claims.enter_context(claim(path, location.folder)) for path in folders]
-        if chosen.dump is not None:
-            resuming = any(output.journal.job() for output in outputs)
-            dump.check_folder(Path(chosen.dump).expanduser(), folder, location.folder, resuming)
-        try:
-            by_output = _run(location, data, chosen, dict(zip(outputs, wanted, strict=True)), device, progress)
-        except torch.OutOfMemoryError as error:
-            raise BitpressError(
-                f"{device} ran out of memory. Run again with a lower --max-gpu-memory; finished layers are kept."
-            ) from error
-    seconds = time.monotonic() - began
-    results = [replace(by_output[one], out=one.folder, seconds=seconds, notes=progress.notes) for one in outputs]
+    theirs = {name: value for name, value in options.items() if name not in ("data", "progress", "workers")}
+    with reporting_disk_errors(folder), joined(chosen, partial(_work, model, out, theirs)) as (team, device):
+        with Progress(chosen.log_level, chosen.progress) if team.leads else Progress() as progress:
+            team.watch(progress)
+            data = find_sources(chosen) if team.leads and any(recipe.needs_data for recipe in wanted) else []
+            if chosen.data is not None and not data:
+                progress.warn("Rounding to nearest does not calibrate, so --data is not read.")
+            folders = [folder / recipe.main.scheme.name if len(wanted) > 1 else folder for recipe in wanted]
+            try:
+                found = _Run(chosen, data, device, progress, team)(
+                    model, folder, dict(zip(folders, wanted, strict=True))
+                )
+            except torch.OutOfMemoryError as error:
+                raise BitpressError(
+                    f"{device} ran out of memory. Run again with a lower --max-gpu-memory; finished layers are kept."
+                ) from error
+        seconds = time.monotonic() - began
+        results = team.leaders([replace(one, out=path, seconds=seconds, notes=progress.notes) for path, one in found])
     _check_verdicts(results := [result.held_to(chosen.max_kl) for result in results])
-    return results if several or isinstance(options.get("scheme"), list) else results[0]
+    return results if len(wanted) > 1 or isinstance(options.get("scheme"), list) else results[0]
 
 
-def _run(
-    location: Location,
-    data: list[DataSource],
-    options: Options,
-    wanted: Mapping[Output, recipes.Recipe],
-    device: torch.device,
-    progress: Progress,
-) -> dict[Output, Result]:
-    source = Source(location)
-    planner = Planner(source, options, list(wanted.values()), device)
-    plans = {output: _plan(planner, recipe, progress) for output, recipe in wanted.items()}
-    calibration = prepare(data, planner.skeleton, options, progress)
-    records = {output: _record(source, plan, calibration) for output, plan in plans.items()}
+def _work(model: StrPath, out: StrPath, options: dict[str, Any]) -> None:
+    """What each worker runs."""
+    quantize(model, out, **options)
 
-    results: dict[Output, Result] = {}
-    for output in wanted:
-        if (manifest := output.finished(records[output])) and options.dump is None:
-            results[output] = replace(Result.from_dict(manifest["result"]), reused=True)
-            del plans[output]
-    if not plans:
-        return results
 
-    caps, workload = Caps.of(options, device), planner.workload(list(plans.values()), calibration)
-    earlier = filter(None, (output.unfinished(records[output]) for output in plans))
-    budget = budget_for(workload, caps, device, first_rung=max((record["rung"] for record in earlier), default=0))
-    timing = Timing(workload, measure_rates(device, BRIEFLY), budget.batch_tokens)
-    job = Job(planner.skeleton, calibration, device, budget, timing, progress)
-    side_files = location.side_files(private=[item.path.resolve() for item in data if item.path])
-    _check_room(plans, budget, sum((location.folder / name).stat().st_size for name in side_files))
+@dataclass
+class _Run:
+    """Every rank plans the job. The first alone reads the data, and opens and publishes the outputs."""
 
-    with ExitStack() as writing:
-        targets = {}
-        for output, plan in plans.items():
-            writer = ShardWriter(output.staging, plan.layout, parse_size(options.max_shard_size))
-            output.begin(records[output] | {"rung": budget.rung}, writer, options.overwrite)
-            output.copy_files(location.folder, side_files)
-            dumped = _dump(plan, len(wanted) > 1)
-            targets[output] = writing.enter_context(Target(plan, writer, output.journal, dumped, device))
-        _announce(job, list(targets.values()))
-        if absent := source.absent_bytes():
-            progress.phase("Downloading", absent)
-            source.download(progress.reach)
-        writing.enter_context(devices.capped(device, caps.gpu))
-        job = job.with_answers(options)
-        write_tensors(job, list(targets.values()))
-    return results | {output: publish(job, output, target, records[output]) for output, target in targets.items()}
+    options: Options
+    data: list[DataSource]
+    device: torch.device
+    progress: Progress
+    team: Team
+
+    def __call__(self, model: StrPath, out: Path, wanted: Mapping[Path, recipes.Recipe]) -> list[tuple[Path, Result]]:
+        options, progress, team = self.options, self.progress, self.team
+        progress.phase("Reading the model")
+        location = locate(model, options.revision)
+        with ExitStack() as claims:
+            outputs = [claims.enter_context(claim(x, location.folder)) if team.leads else Output(x) for x in wanted]
+            if options.dump is not None:
+                resuming = any(output.journal.job() for output in outputs)
+                dump.check_folder(Path(options.dump).expanduser(), out, location.folder, resuming)
+            source = Source(location)
+            planner = Planner(source, options, list(wanted.values()), self.device)
+            plans = {output: _plan(planner, wanted[output.folder], progress) for output in outputs}
+            self._check_same_job(plans.values())
+            calibration = team.leaders(prepare(self.data, planner.skeleton, options, progress))
+            records = {output: _record(source, plan, calibration) for output, plan in plans.items()}
+
+            results: dict[Output, Result] = {}
+            for output in outputs:
+                if manifest := team.leaders(team.leads and options.dump is None and output.finished(records[output])):
+                    results[output] = replace(Result.from_dict(manifest["result"]), reused=True)
+                    del plans[output]
+            if plans:
+                results |= self._make(planner, plans, calibration, records, len(wanted) > 1)
+        return [(output.folder, results[output]) for output in outputs if team.leads]
+
+    def _make(
+        self,
+        planner: Planner,
+        plans: Mapping[Output, Plan],
+        calibration: Calibration,
+        records: Mapping[Output, dict[str, Any]],
+        several: bool,
+    ) -> dict[Output, Result]:
+        options, device, progress, team = self.options, self.device, self.progress, self.team
+        source, workload = planner.skeleton.source, planner.workload(list(plans.values()), calibration, team.size)
+        # All ranks have to cut the work in the same way, and as the run that this one carries on did.
+        caps = Caps(*map(_least, zip(*team.gather(Caps.of(options, device, team.neighbours)), strict=True)))
+        earlier = [record["rung"] for output in plans if (record := output.unfinished(records[output]))]
+        rung = max(team.gather(budget_for(workload, caps, device, max(earlier, default=0)).rung))
+        budget = budget_for(workload, caps, device, rung)
+        timing = Timing(workload, measure_rates(device, BRIEFLY), budget.batch_tokens)
+        job = Job(planner.skeleton, calibration, device, budget, timing, progress, team)
+
+        shard_size = parse_size(options.max_shard_size)
+        writers = {one: ShardWriter(one.staging, plan.layout, shard_size, team.size > 1) for one, plan in plans.items()}
+        _check_room_for_activations(budget)
+        if team.leads:
+            side_files = source.location.side_files(private=[item.path.resolve() for item in self.data if item.path])
+            _check_room(plans, sum((source.location.folder / name).stat().st_size for name in side_files))
+            for output, writer in writers.items():
+                output.begin(records[output] | {"rung": budget.rung}, writer, options.overwrite)
+                output.copy_files(source.location.folder, side_files)
+        team.wait()
+        if not all(writer.exists() for writer in writers.values()):
+            raise BitpressError("It does not see the first rank's OUT. Put that on storage which all ranks share.")
+
+        with ExitStack() as writing:
+            targets = {
+                output: writing.enter_context(
+                    Target(plan, writers[output], output.journal, _dump(plan, several), device, team)
+                )
+                for output, plan in plans.items()
+            }
+            _announce(job, list(targets.values()))
+            if absent := source.absent_bytes():
+                progress.phase("Downloading", absent)
+                source.download(progress.reach)
+            writing.enter_context(devices.capped(device, caps.gpu))
+            writing.enter_context(devices.using_threads(torch.get_num_threads()))
+            job = job.with_answers(options)
+            write_tensors(job, list(targets.values()))
+        team.wait()
+        return {output: publish(job, output, one, records[output]) for output, one in targets.items() if team.leads}
+
+    def _check_same_job(self, plans: Iterable[Plan]) -> None:
+        if self.team.size > 1:
+            whole = repr([(plan.recipe.settings(), plan.layout, self.options.no_eval) for plan in plans])
+            if len(set(self.team.gather(hashlib.sha256(whole.encode()).digest()))) > 1:
+                raise BitpressError("The ranks were given different jobs. To run each alone, pass --workers 1.")
+
+
+def _least(caps: Sequence[Any]) -> Any:
+    return None if None in caps else min(caps)
 
 
 def _plan(planner: Planner, recipe: recipes.Recipe, progress: Progress) -> Plan:
@@ -155,11 +208,14 @@ def _record(source: Source, plan: Plan, calibration: Calibration) -> dict[str, A
     }
 
 
-def _check_room(plans: Mapping[Output, Plan], budget: Budget, side_bytes: int) -> None:
+def _check_room(plans: Mapping[Output, Plan], side_bytes: int) -> None:
     needed = 0
     for output, plan in plans.items():
         needed += plan.contents.size_bytes + side_bytes - output.written_bytes()
         output.check_room(needed)
+
+
+def _check_room_for_activations(budget: Budget) -> None:
     if budget.on_disk and budget.on_disk > (free := shutil.disk_usage(tempfile.gettempdir()).free):
         raise BitpressError(
             f"{size(budget.on_disk)} of activations do not fit in memory, and {tempfile.gettempdir()} has {size(free)} "
@@ -169,7 +225,7 @@ def _check_room(plans: Mapping[Output, Plan], budget: Budget, side_bytes: int) -
 
 def _announce(job: Job, targets: Sequence[Target]) -> None:
     budget, resumed = job.budget, max(target.resumed for target in targets)
-    needs = [f"{size(budget.host_peak)} of memory"]
+    needs = [f"{size(budget.host_peak * job.team.neighbours)} of memory"]
     needs += [f"{size(budget.gpu_peak)} on the GPU"] if budget.gpu_peak else []
     needs += [f"{size(budget.on_disk + sum(target.plan.contents.size_bytes for target in targets))} of disk"]
     job.progress.note(f"The job should take about {duration(job.timing.whole())}, {', '.join(needs)}.")

@@ -75,11 +75,14 @@ def budget_for(work: Workload, caps: Caps, device: torch.device, first_rung: int
         host += base
         if caps.gpu is None:
             host, working = host + working, 0
-        least_host, least_gpu = int(base + MARGIN * (host - base) + budget.slack), int(GPU_CONTEXT + MARGIN * working)
+        least_host, least_gpu = (
+            int(base + MARGIN * (host - base) + 2 * budget.slack),
+            int(GPU_CONTEXT + MARGIN * working),
+        )
         host_room, gpu_room = max(caps.host - least_host, 0), max((caps.gpu or 0) - least_gpu, 0)
 
         tokens = (work.rows.tokens + work.openings.tokens) * (1 + work.runs_twice)
-        tokens += work.held.tokens * (2 + len(work.plans))
+        tokens += work.held.tokens * (1 + len(work.plans))
         activations = tokens * work.hidden * work.working * budget.copies
         on_gpu = min(activations, int(gpu_room / MARGIN))
         on_host = min(activations - on_gpu, int(host_room / MARGIN))
@@ -88,7 +91,7 @@ def budget_for(work: Workload, caps: Caps, device: torch.device, first_rung: int
             on_device=on_host if caps.gpu is None else on_gpu,
             on_host=0 if caps.gpu is None else on_host,
             on_disk=activations - on_gpu - on_host,
-            host_peak=int(host + on_host + min(0.6 * budget.slack, (host - base) / 2)),
+            host_peak=int(host + on_host + min(budget.slack, (host - base) / 2)),
             gpu_peak=None if caps.gpu is None else int(GPU_CONTEXT + working + on_gpu),
         )
         if least_host <= caps.host and least_gpu <= (caps.gpu or math.inf):
@@ -118,7 +121,7 @@ def _rung(rung: int, work: Workload, caps: Caps, device: torch.device) -> Budget
     halvings, cap = max(rung - 1, 0), caps.gpu or caps.host
     return Budget(
         rung,
-        batch_tokens=batch_tokens(device) >> halvings,
+        batch_tokens=batch_tokens(device) * (1 if device == CPU else 4) >> halvings,
         statistics=cap // 4 >> 2 * halvings,
         solver=(32 * MB if device == CPU else cap // 32) >> halvings,  # a CPU gains little from a large batch
         slack=(256 * MB if work.calibrates else 3 * READ_BYTES) if rung == 0 else 32 * MB,

@@ -11,7 +11,8 @@ import torch
 from ..devices import cpu_has_fast_int8, fast_float
 from ..engines import Gpu
 
-DISK = 1.5e9  # bytes a second; assumed, as measuring it would take as long as a small job
+RANKS_PER_MACHINE = 8
+DISK = 3e9  # bytes a second, for each machine; assumed, as measuring it would take as long as a small job
 LINK = 20e9  # between ranks, likewise: what one 200 Gb/s adapter gives
 
 
@@ -30,6 +31,13 @@ class Rates:
     calls: float
     """Torch operations on tiny tensors."""
     cpu: bool
+
+    def among(self, ranks: int) -> "Rates":
+        """For each of so many ranks on this machine. They share a CPU, but each has a GPU of its own."""
+        share = ranks if self.cpu else 1
+        return Rates(
+            self.half / share, self.small / share, self.single / share, self.memory / share, self.calls, self.cpu
+        )
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..grids import CodebookGrid
 from ..schemes import Scheme
-from .rates import DISK, Rates
+from .rates import DISK, LINK, RANKS_PER_MACHINE, Rates
 from .workload import Layer, Matrix, Rows, Workload
 
 START_UP_CALLS = 2e6  # importing torch and transformers, and loading the kernels
@@ -19,7 +19,7 @@ PRODUCT_COST = 1.5  # of a model's products, in times that of the square one tha
 SCORE_BYTES = 8  # attention score
 TOKEN_BYTES = 40  # value that goes into a linear or comes out
 GATHER_BYTES = 20  # value that is gathered
-LOGIT_BYTES = 500
+LOGIT_BYTES = 200
 SQUARE_BYTES = 25  # entry of a Gram matrix that is factorized
 LOAD_BYTES = 140  # weight, and so on
 SMOOTH_BYTES = 160
@@ -43,6 +43,8 @@ class Seconds(NamedTuple):
     smooth: float
     solve: float
     tune: float
+    exchange: float
+    """Between ranks."""
     verdict: float
 
     def total(self, solved: bool, run: bool = True) -> float:
@@ -63,6 +65,10 @@ class Timing:
             return self._rounding(self._work.layers[index])
         return sum(self.layer(index)) - self.layer(index).verdict
 
+    def moved(self, index: int) -> float:
+        """The bytes that each rank sends for a layer."""
+        return self._moved(self._work.layers[index])
+
     def scoring(self) -> float:
         work = self._work
         logits = (1 + len(work.plans)) * work.held.tokens * work.vocabulary
@@ -73,9 +79,11 @@ class Timing:
         work, last = self._work, max(max(plan.layers) for plan in self._work.plans)
         around = START_UP_CALLS / self._rates.calls + 2 * work.copied / DISK
         if not work.calibrates:
-            return around + sum(map(self._rounding, work.layers))
+            reading = sum(map(self._reading, work.layers)) / -(-work.ranks // RANKS_PER_MACHINE)
+            return around + max(sum(map(self._rounding, work.layers)) / work.ranks, reading)
         depth = len(work.layers) if work.held.tokens else last + 1
-        return around + sum(self.layer(i).total(i <= last, i <= last) for i in range(depth)) + self.scoring()
+        each = (max(self.layer(i).total(i <= last, i <= last), self._reading(work.layers[i])) for i in range(depth))
+        return around + sum(each) + self.scoring()
 
     def _layer(self, layer: Layer, with_openings: bool) -> Seconds:
         work, rates = self._work, self._rates
@@ -93,11 +101,32 @@ class Timing:
             load=self._seconds(passed=LOAD_BYTES * layer.weights * layer.converted, calls=4000),
             run=run,
             gather=gather,
-            smooth=sum(self._smooth(matrix) for matrix, scheme in solved if scheme.smoothing),
-            solve=sum(self._solve(matrix, scheme) for matrix, scheme in solved),
+            smooth=self._shared([(m, self._smooth(m)) for m, scheme in solved if scheme.smoothing]),
+            solve=self._shared([(m, self._solve(m, scheme)) for m, scheme in solved]),
+            exchange=self._moved(layer) / LINK,
             tune=14 * exact * any(plan.tunes for plan in work.plans) * bool(solved),
-            verdict=judging + len(work.plans) * (judging + decoding) if work.held.tokens else 0,
+            verdict=judging + len(work.plans) * (judging * (1 + 1 / work.held.batches(self._batch)) + decoding)
+            if work.held.tokens
+            else 0,
         )
+
+    def _moved(self, layer: Layer) -> float:
+        """Summing round a ring sends everything twice: half of each Gram matrix, and the codes."""
+        work, common = self._work, [matrix for matrix in layer.matrices if matrix.schemes and not matrix.owned]
+        summed = sum(m.copies * (2 * m.inputs**2 + m.size * len(m.schemes)) for m in common) * work.calibrates
+        routed = max((m.share * m.copies for m in layer.matrices if m.owned), default=0) * work.rows.tokens
+        return 2 * (1 - 1 / work.ranks) * (summed + routed * work.hidden * work.working)
+
+    def _shared(self, seconds: list[tuple[Matrix, float]]) -> float:
+        """What all ranks hold is divided among them, but the widest input's own part of that is not."""
+        common = [spent / (1 + matrix.outputs / matrix.inputs) for matrix, spent in seconds if matrix.copies == 1]
+        divided = sum(spent for matrix, spent in seconds if not matrix.owned) / self._work.ranks
+        return sum(spent for matrix, spent in seconds if matrix.owned) + max([divided, *(x / 2 for x in common)])
+
+    def _reading(self, layer: Layer) -> float:
+        """The ranks of a machine share its disk, and what they all read."""
+        own = sum(matrix.size * matrix.copies for matrix in layer.matrices if matrix.owned)
+        return (layer.weights + own * (min(self._work.ranks, RANKS_PER_MACHINE) - 1)) * self._work.stored / DISK
 
     def _forward(self, layer: Layer, rows: Rows, rate: float) -> float:
         work, batches = self._work, rows.batches(self._batch)
@@ -137,10 +166,10 @@ class Timing:
         return matrix.copies * (factorizing + rounding) + self._seconds(calls=GROUP_CALLS * width / 64)
 
     def _rounding(self, layer: Layer) -> float:
-        """Without data. Reading and writing go on meanwhile."""
+        """Without data."""
         quantized = sum(matrix.size * matrix.copies * len(matrix.schemes) for matrix in layer.matrices)
         calls = 300 * sum(matrix.copies * len(matrix.schemes) for matrix in layer.matrices)
-        return max(self._seconds(passed=ROUND_BYTES * quantized, calls=calls), quantized * self._work.stored / DISK)
+        return self._seconds(passed=ROUND_BYTES * quantized, calls=calls)
 
     def _seconds(self, products: float = 0, passed: float = 0, calls: float = 0) -> float:
         return PRODUCT_COST * products + passed / self._rates.memory + calls / self._rates.calls

@@ -23,6 +23,8 @@ class Matrix(NamedTuple):
     """Of the tokens, for each copy."""
     schemes: tuple[Scheme, ...]
     """One for each output that quantizes it."""
+    owned: bool = False
+    """Whether these are a rank's own experts, which get the tokens of all ranks."""
 
     @property
     def size(self) -> int:
@@ -57,6 +59,9 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """As one of the `ranks` has it."""
+
+    ranks: int
     plans: Sequence[Plan]
     layers: list[Layer]
     rows: Rows
@@ -90,20 +95,22 @@ def measure_workload(
     rows: Sequence[int],
     openings: int,
     held: Sequence[int],
+    ranks: int,
 ) -> Workload:
     """`rows` and `held` are lengths."""
     specs = skeleton.source.specs
     blocks: list[dict[str, list[Linear]]] = [{} for _ in skeleton.blocks]
     for linear in linears:
         blocks[linear.block].setdefault(in_any_expert(matrix_name(linear.name)), []).append(linear)
-    layers = [_layer(skeleton, index, fused, plans) for index, fused in enumerate(blocks)]
+    layers = [_layer(skeleton, index, fused, plans, ranks) for index, fused in enumerate(blocks)]
     copies = [specs[name].nbytes for plan in plans for name in plan.copies]
     return Workload(
+        ranks,
         plans,
         layers,
-        Rows.of(rows),
-        Rows.of([1] * openings),
-        Rows.of(held),
+        Rows.of(sorted(rows, reverse=True)[::ranks]),
+        Rows.of([1] * -(-openings // ranks)),
+        Rows.of(held[::ranks]),
         hidden=skeleton.setting("hidden_size") or skeleton.model.get_input_embeddings().weight.shape[1],
         heads=skeleton.heads[0],
         vocabulary=skeleton.vocabulary,
@@ -114,15 +121,23 @@ def measure_workload(
     )
 
 
-def _layer(skeleton: Skeleton, index: int, fused: Mapping[str, list[Linear]], plans: Sequence[Plan]) -> Layer:
-    matrices = []
+def _layer(
+    skeleton: Skeleton, index: int, fused: Mapping[str, list[Linear]], plans: Sequence[Plan], ranks: int
+) -> Layer:
+    matrices, elsewhere = [], 0
+    divides = all(plan.recipe.needs_data and not plan.runs_twice for plan in plans)
     for linears in fused.values():
         first = linears[0]
         copies = 1 + max(linear.number or 0 for linear in linears)
         share = min(1, (skeleton.setting(*_EXPERTS_PER_TOKEN) or 2) / copies)
         schemes = tuple(plan.schemes[first] for plan in plans if first in plan.schemes)
         outputs = sum(linear.shape[0] for linear in linears) // copies
-        matrices.append(Matrix(outputs, first.shape[1], copies, share, schemes))
+        matrix = Matrix(outputs, first.shape[1], copies, share, schemes)
+        if 1 < ranks <= copies and len(schemes) == len(plans) and divides:
+            matrix = matrix._replace(copies=-(-copies // ranks), share=share * ranks, owned=True)
+            elsewhere += (copies - matrix.copies) * matrix.size
+        matrices.append(matrix)
     origins = [skeleton.origins[name][0] for name in skeleton.parameters(index)]
     converted = skeleton.dtype != skeleton.source.dtype or any(origin.part is not None for origin in origins)
-    return Layer(tuple(matrices), sum(skeleton.source.specs[name].numel for name in skeleton.sources(index)), converted)
+    weights = sum(skeleton.source.specs[name].numel for name in skeleton.sources(index)) - elsewhere
+    return Layer(tuple(matrices), weights, converted)

@@ -77,11 +77,11 @@ class Grid:
         groups = self.levels.decode(weight.codes).unflatten(-1, (weight.scales.shape[-1], -1))
         return (groups.sub_(weight.zeros[..., None].float()) * weight.scales[..., None]).flatten(-2)
 
-    def blank(self, outputs: int, inputs: int) -> "Quantized":
+    def blank(self, outputs: int, inputs: int, device: torch.device | None = None) -> "Quantized":
         """A weight with the right shapes and no meaning."""
         codes, scales = (
-            torch.zeros(outputs, inputs, dtype=torch.uint8),
-            torch.ones(outputs, inputs // self.group_width(inputs)),
+            torch.zeros(outputs, inputs, dtype=torch.uint8, device=device),
+            torch.ones(outputs, inputs // self.group_width(inputs), device=device),
         )
         return Quantized(codes, scales, scales.byte(), self, self.frame(scales, scales.max()) if self.framed else None)
 

@@ -19,9 +19,10 @@ class CodebookGrid(Grid):
         assert weight.codebooks is not None
         return add_vectors(weight.codes, weight.codebooks).flatten(-2) * weight.scales
 
-    def blank(self, outputs: int, inputs: int) -> Quantized:
-        codes = torch.zeros(outputs, inputs // self.group_size, self.books, dtype=torch.int64)
-        scales, codebooks = torch.ones(outputs, 1), torch.zeros(self.books, 2**self.bits, self.group_size)
+    def blank(self, outputs: int, inputs: int, device: torch.device | None = None) -> Quantized:
+        codes = torch.zeros(outputs, inputs // self.group_size, self.books, dtype=torch.int64, device=device)
+        scales = torch.ones(outputs, 1, device=device)
+        codebooks = scales.new_zeros(self.books, 2**self.bits, self.group_size)
         return Quantized(codes, scales, torch.zeros_like(scales, dtype=torch.uint8), self, codebooks=codebooks)
 
 

@@ -3,23 +3,25 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ..calibration import in_batches
 from ..calibration.held_out import HeldOut
+from ..checkpoint.source import read_ahead
 from ..devices import logits_at_once
 from ..heap import Heap
-from ..model.head import Head
+from ..model.head import Head, Unscorable
+from ..model.share import Share
 from ..model.skeleton import Skeleton
 from ..model.spill import Spill
-from ..model.stream import Forward, hidden_states, paused, waiting_at
+from ..model.stream import Forward, hidden_states, move_on, paused, waiting_at
 from ..model.watch import Watch
 from ..progress import Progress
 from ..result import Verdict
+from ..team import ALONE, Team
 from .decoded import Decoded
 
 # By the fewest bits of any weight. Sound runs stay well below these, even on a 135M model (docs/quality.md).
@@ -33,13 +35,12 @@ SLACK = 128 * 2**20
 class Rival:
     model: Decoded
     forwards: list[Forward] = field(default_factory=list)
-    errors: list[float] = field(default_factory=list)
-    """For each block, the squared relative error of a token's hidden state, summed over the tokens."""
+    errors: list[list[float]] = field(default_factory=list)
+    """For each block, on the source's own input: the tokens, and the sums of their squared errors relative to the
+    block's output and to what it adds to its input."""
 
 
 class Comparison:
-    """With `isolated`, each block gets the source's input, and its error is relative to what it adds to that."""
-
     def __init__(
         self,
         skeleton: Skeleton,
@@ -47,16 +48,15 @@ class Comparison:
         batch_tokens: int,
         held: HeldOut,
         device: torch.device,
-        isolated: bool = False,
+        team: Team = ALONE,
     ) -> None:
-        self._skeleton, self._device, self._isolated = skeleton, device, isolated
-        self._batches = [batch.to(device) for batch in in_batches(held.rows, batch_tokens)]
-        self._data = held.name
+        self._skeleton, self._device, self._team, self._data = skeleton, device, team, held.name
+        self._batches = [batch.to(device) for batch in in_batches(team.rows(held.rows), batch_tokens)]
+        self._tokens = sum(batch.numel() for batch in self._batches)
         self.rivals = [Rival(model) for model in models]
         self._sources: list[Forward] = []
-        self._wanted: dict[int, tuple[Callable[[], Tensor], Tensor]] = {}
-        """For each batch: the source's output of the current block, and the sizes that errors are relative to."""
-        self.tokens = sum(batch.numel() for batch in self._batches)
+        self._example: tuple[Tensor, Tensor] | None = None
+        """What the source's current block was given and gave, for the first batch."""
 
     @contextmanager
     def run(self, room: tuple[int, int], progress: Progress) -> Iterator[Callable[[float], None]]:
@@ -68,26 +68,25 @@ class Comparison:
         head = 2 * skeleton.model.get_input_embeddings().weight.numel()  # its softmax costs as much as its product
 
         def reporting(work: float) -> Callable[[float], None]:
-            def report(share: float) -> None:
-                progress.advance(share * work)
+            def report(part: float) -> None:
+                progress.advance(part * work)
                 heap.tidy()
 
             return report
 
         with ExitStack() as stack, torch.no_grad():
-            blocks = stack.enter_context(
-                skeleton.source.read_ahead(map(skeleton.sources, range(len(sizes))), self._device)
-            )
+            shares = [Share(skeleton, index, (), ALONE, self._device) for index in range(len(sizes))]
+            blocks = stack.enter_context(read_ahead([share.read for share in shares], self._device))
             skeleton.prepare_to_run(self._device)
-            self.start(stack, stack.enter_context(Spill(*room, copies=3)))
+            self.start(stack, stack.enter_context(Spill(*room, copies=2)))
             skeleton.release_embeddings()
             progress.phase("Comparing", total=runs * (sum(sizes) + head))
-            for index, size in enumerate(sizes):
+            for index, (share, size) in enumerate(zip(shares, sizes, strict=True)):
                 progress.layer(index, len(sizes), runs * sum(sizes[:index]))
-                skeleton.load(index, next(blocks), self._device)
-                self.run_source(index, reporting(size))
+                share.load(next(blocks))
+                self.run_source(share, reporting(size))
                 skeleton.release_block(index)
-                self.run_rivals(index, reporting(size))
+                self.run_rivals(share, reporting(size))
             yield reporting(runs * head)
 
     def start(self, stack: ExitStack, spill: Spill) -> None:
@@ -105,67 +104,72 @@ class Comparison:
                 rival.forwards = begin(skeleton)
                 skeleton.release_embeddings()
 
-    def run_source(self, index: int, report: Callable[[float], None] = lambda _: None) -> None:
+    def run_source(self, share: Share, report: Callable[[float], None] = lambda _: None) -> None:
         """The source's block must be loaded. `report` is told of each batch's share of the tokens."""
-        skeleton, self._wanted = self._skeleton, {}
-        watch = Watch(skeleton.model, (), halved=skeleton.halved)
-        for forward in waiting_at(index, self._sources):
-            assert forward.call is not None
-            with watch:
-                output = forward.call.run(skeleton.blocks[index], last=not self._isolated)
-            if self.rivals:
-                state = hidden_states(output)
-                forward.call.shelf.take_out()
-                alike = self._isolated and forward.call.args and forward.call.args[0].shape == state.shape
-                sizes = _squares(state - forward.call.args[0] if alike else state)
-                self._wanted[self._sources.index(forward)] = forward.call.shelf.keep(state), sizes
-            forward.resume(output)
-            report(forward.tokens / self.tokens)
+        watch, self._example = Watch(self._skeleton.model, (), halved=self._skeleton.halved), None
+        forwards = waiting_at(share.index, self._sources)
+        with share.exchanging(watch):
+            if self.rivals and forwards and (call := forwards[0].call) and call.args:
+                first, *forwards = forwards
+                call.shelf.take_out()
+                with watch:
+                    given, output = call.args[0].clone(), call.run(share.block, last=True)
+                self._example = given, hidden_states(output).clone()
+                first.resume(output)
+                report(first.tokens / self._tokens)
+            move_on(forwards, share.block, watch, lambda forward: report(forward.tokens / self._tokens))
 
-    def run_rivals(self, index: int, report: Callable[[float], None] = lambda _: None) -> None:
+    def run_rivals(self, share: Share, report: Callable[[float], None] = lambda _: None) -> None:
         """The source's block must have been released."""
         for rival in self.rivals:
-            error = torch.zeros((), device=self._device)
-            with rival.model.block(index) as watch:
-                for place, (wanted, sizes) in self._wanted.items():
-                    forward = rival.forwards[place]
-                    assert forward.call is not None
+            block, forwards = rival.model.skeleton.blocks[share.index], waiting_at(share.index, rival.forwards)
+            with rival.model.block(share.index, share.holds) as watch, share.exchanging(watch):
+                rival.errors.append([0, 0, 0])
+                if self._example and (call := forwards[0].call):
+                    given, wanted = self._example
                     with watch:
-                        output = forward.call.run(rival.model.skeleton.blocks[index], last=True)
-                    state = hidden_states(output)
-                    shares = (_squares(state - wanted()) / sizes.clamp_min(1e-30)).nan_to_num(RUINED).clamp_max(RUINED)
-                    error += shares.mean() * forward.tokens
-                    if self._isolated:
-                        state.copy_(wanted())
-                    forward.resume(output)
-                    report(forward.tokens / self.tokens)
-            rival.errors.append(error.item())
-        self._wanted = {}
+                        found = hidden_states(replace(call, args=(given, *call.args[1:])).run(block, last=False))
+                    rival.errors[-1] = _errors(given, wanted, found)
+                move_on(forwards, block, watch, lambda forward: report(forward.tokens / self._tokens))
+
+    def layer_errors(self, rival: Rival) -> tuple[list[float], list[float]]:
+        """Each block's own error: relative to its output, and to what it adds to its input."""
+        tokens, *sums = torch.tensor(self._team.gather(rival.errors)).sum(0).T
+        of_output, of_change = ((one / tokens.clamp_min(1)).sqrt().tolist() for one in sums)
+        return of_output, of_change
 
     def score(self, max_kl: float | None, report: Callable[[float], None]) -> tuple[float, list[Verdict]]:
         """After the last block: the source's perplexity, and a verdict on each checkpoint."""
-        (count, source_loss, _, _), *others = self._sum_scores(report).tolist()
-        verdicts = []
+        own: Tensor | Unscorable
+        try:
+            own = self._sum_scores(report)
+        except Unscorable as error:
+            own = error
+        sums = torch.zeros(())
+        for one in self._team.gather(own):
+            if isinstance(one, Unscorable):
+                raise one
+            sums = sums + one
+        (count, source_loss, _, _), *others = sums.tolist()
+        source_perplexity, verdicts = round(math.exp(source_loss / count), 4), []
         for rival, (_, loss, divergence, agreement) in zip(self.rivals, others, strict=True):
-            # The error of the hidden state carries over from block to block. A block answers for what it adds.
-            added = [math.sqrt(max(after - before, 0) / self.tokens) for before, after in pairwise([0, *rival.errors])]
+            kl, errors = round(max(divergence / count, 0), 6), self.layer_errors(rival)[0]
             limit = by_bits(MAX_KL, rival.model.least_bits) if max_kl is None else max_kl
-            kl = round(max(divergence / count, 0), 6)
             verdicts.append(
                 Verdict(
                     kl=kl,
                     top1_agreement=round(agreement / count, 6),
                     perplexity=round(math.exp(loss / count), 4),
-                    source_perplexity=round(math.exp(source_loss / count), 4),
+                    source_perplexity=source_perplexity,
                     tokens=int(count),
                     data=self._data,
                     max_kl=limit,
                     passed=kl <= limit,
-                    worst_layers=sorted(range(len(added)), key=added.__getitem__, reverse=True)[:WORST_LAYERS],
-                    layer_errors=[round(error, 6) for error in added],
+                    worst_layers=sorted(range(len(errors)), key=errors.__getitem__, reverse=True)[:WORST_LAYERS],
+                    layer_errors=[round(error, 6) for error in errors],
                 )
             )
-        return round(math.exp(source_loss / count), 4), verdicts
+        return source_perplexity, verdicts
 
     def _sum_scores(self, report: Callable[[float], None]) -> Tensor:
         """`[1 + rival, 4]`: the number of predictions, and the sums of their loss, divergence and agreement."""
@@ -180,7 +184,7 @@ class Comparison:
                 logits = [heads[model].logits(one, step) for model, one in zip(models, forwards, strict=True)]
                 for targets, *chunks in zip(batch[:, 1:].flatten().split(step), *logits, strict=True):
                     sums += torch.stack(list(_scores(targets, chunks))).cpu()
-                    report(len(targets) / self.tokens)
+                    report(len(targets) / self._tokens)
         return sums
 
 
@@ -207,5 +211,11 @@ def _scores(targets: Tensor, logits: Sequence[Tensor]) -> Iterator[Tensor]:
         )
 
 
-def _squares(states: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(states, dim=-1, dtype=torch.float32).square()
+def _errors(given: Tensor, wanted: Tensor, found: Tensor) -> list[float]:
+    """Token by token, or the few with huge states would be all that counts."""
+    change = wanted - given if given.shape == wanted.shape else wanted
+    misses, *sizes = (
+        torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32) for x in (found - wanted, wanted, change)
+    )
+    shares = ((misses / size.clamp_min(1e-15)).square().nan_to_num(RUINED).clamp_max(RUINED) for size in sizes)
+    return [misses.numel(), *(share.sum().item() for share in shares)]

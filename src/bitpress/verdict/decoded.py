@@ -73,9 +73,9 @@ class Decoded:
         return {name: tensors[one] for name, one in stored.items()}
 
     @contextmanager
-    def block(self, index: int) -> Iterator[Watch]:
+    def block(self, index: int, holds: Callable[[Linear], bool] = lambda _: True) -> Iterator[Watch]:
         """Load a block into the skeleton. It is the checkpoint's while it runs inside what this yields."""
-        skeleton, linears = self.skeleton, self.blocks[index]
+        skeleton, linears = self.skeleton, {one: name for one, name in self.blocks[index].items() if holds(one)}
         filled = {linear.parameter for linear in linears if not linear.rearranged}
         filled |= {linear.stacked_bias for linear in linears if linear.stacked_bias}
         for parameter in filled:

@@ -36,6 +36,7 @@ def write_report(folder: Path, job: Job, target: Target, record: Record, result:
         "layers": [_layer(job, index, linears, record) for index, linears in enumerate(target.plan.blocks)],
         "tensors": record.errors,
         "seconds": {phase.lower(): round(seconds, 2) for phase, seconds in job.progress.seconds.items()},
+        "ranks": job.team.size,
         "resumed_layers": target.resumed,
         "memory": {
             "peak_bytes": peak_memory(CPU),
