@@ -70,10 +70,10 @@ def main() -> None:
                 return [args.peer_python, Path(__file__).with_name(script), *given, *peer_words]
             options = {key: value for key, value in (shared | jobs[job]).items() if value is not None}
             # Untimed: downloads the model and compiles the kernels.
-            brief = {"samples": 1, "only": "*.0.*", "overwrite": True, "log_level": "error"}
+            brief = {"samples": 1, "only": "*.0.*", "overwrite": True, "no_eval": True, "log_level": "error"}
             bitpress.quantize(args.model, work / "warm", **options | brief)
             if job == "python":
-                return [sys.executable, "-c", API, args.model, work / job, json.dumps(options)]
+                return [sys.executable, "-c", API, args.model, work / job, json.dumps(options | {"no_eval": True})]
             return [*BITPRESS, args.model, work / job, *flags(options)]
 
         print("| Job | Seconds | Speed-up | Peak MB | KL by text | Mean KL | Of the peer's |\n|" + "---|" * 7)

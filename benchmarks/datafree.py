@@ -25,7 +25,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as work:
         jobs = {
-            "start-up": [sys.executable, "-c", "import bitpress.api, os; os._exit(0)"],
+            "start-up": [sys.executable, "-c", "import bitpress.commands.quantize, os; os._exit(0)"],
             "copy": ["sh", "-c", 'cp -rL --reflink=never "$0" "$1" && sync -f "$1"', source],
             "bitsandbytes": [sys.executable, Path(__file__).with_name("peer_bitsandbytes.py"), source],
             **{

@@ -4,12 +4,12 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-BITPRESS = [sys.executable, "-m", "bitpress", "quantize"]
+COMMAND = [sys.executable, "-m", "bitpress"]
+BITPRESS = [*COMMAND, "quantize", "--no-eval"]  # peers measure nothing either
 
 
 class Cost(NamedTuple):
@@ -20,13 +20,22 @@ class Cost(NamedTuple):
         return f"{self.seconds:.1f} s, {self.megabytes:,.0f} MB"
 
 
-def measure(*command: object) -> Cost:
-    """Wall time and peak resident memory of one process.
+def measure(*command: object, log: Path | None = None) -> Cost:
+    """Wall time and peak resident memory of one process. What it prints goes to `log`.
 
     A child starts with its parent's peak, so the command is started by a small process in between.
     """
-    done = subprocess.run([sys.executable, __file__, *map(str, command)], stdout=subprocess.PIPE, check=True)
+    done = subprocess.run([sys.executable, __file__, *map(str, command)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    if log:
+        log.write_text(done.stderr)
     return Cost(*json.loads(done.stdout))
+
+
+def events(log: Path) -> list[dict]:
+    """Of a run with `--progress json`."""
+    return [json.loads(line) for line in log.read_text().splitlines() if line.startswith('{"event"')]
 
 
 def flags(options: dict[str, object]) -> list[object]:
@@ -65,10 +74,7 @@ def random_model(folder: Path, kind: str, device: str = "cpu", **sizes: int) -> 
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryFile("w+") as log:
-        began = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=log, stderr=log).pid, 0)
-        if status:
-            log.seek(0)
-            sys.exit(log.read()[-3000:])
-        print(json.dumps([time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6]))
+    began = time.perf_counter()
+    _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid, 0)
+    print(json.dumps([time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6]))
+    sys.exit(bool(status))

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from measure import BITPRESS, measure
+from measure import BITPRESS, COMMAND, measure
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
         costs = [measure(*BITPRESS, args.model, out, *flags, "--workers", workers) for workers, out in outs.items()]
         del os.environ["OMP_NUM_THREADS"]
         rows = ["--data", args.test, "--samples", "64", "--seq-len", "256", "--json", "--log-level", "error"]
-        found = json.loads(subprocess.check_output([*BITPRESS[:-1], "eval", args.model, *outs.values(), *rows]))
+        found = json.loads(subprocess.check_output([*COMMAND, "eval", args.model, *outs.values(), *rows]))
     for (workers, out), cost in zip(outs.items(), costs, strict=True):
         speed = costs[0].seconds / cost.seconds
         print(f"{workers} ranks: {cost} in the largest, {speed:.2f}x, KL {found['checkpoints'][out]['kl']:.4f}")

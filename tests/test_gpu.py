@@ -4,6 +4,7 @@ import pytest
 import torch
 from tiny import read_tensors, relative_error, save_model, token_rows, weight_bytes
 
+import bitpress
 from bitpress.checkpoint.location import locate
 from bitpress.formats.reader import QuantizedCheckpoint
 
@@ -30,6 +31,26 @@ def test_a_gpu_gives_what_a_cpu_does(kind, dtype, options, tmp_path, run, comput
     for name, weight in computed.items():
         assert torch.equal(stored.linear(name)[1].dequantize(), weight)
     assert weight_bytes(run(source, device="cuda", **options).out) == weight_bytes(result.out)
+    assert result.verdict is None or result.verdict.passed
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"scheme": "w8a8", "format": "mlu", "activations": "static"}, {"scheme": "nf4"}], ids=str
+)
+def test_a_gpu_evaluates_as_a_cpu_does(moe, run, options):
+    out = run(moe, **options).out
+    cpu, gpu = (
+        bitpress.evaluate(moe, out, data=token_rows(), device=one).checkpoints[str(out)] for one in ("cpu", "cuda")
+    )
+    assert gpu.layer_errors == pytest.approx(cpu.layer_errors, rel=0.2)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_do_as_well_as_one(moe, run):
+    one, two = (
+        run(moe, device="cuda", workers=count, data=token_rows(80, 128), samples=64).verdict for count in (1, 2)
+    )
+    assert two.layer_errors == pytest.approx(one.layer_errors, rel=0.1)
 
 
 @pytest.mark.parametrize("effort", ["balanced", "best"])

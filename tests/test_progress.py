@@ -63,7 +63,7 @@ def test_the_time_left_is_not_misled_by_a_slow_first_layer(monkeypatch):
 
 
 def test_a_cap_that_is_too_small_is_refused_with_one_that_works(llama, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_resident", lambda: 500 * 2**20)
+    monkeypatch.setattr(memory, "in_use", lambda: 500 * 2**20)
     with pytest.raises(BitpressError, match=r"needs --max-memory (\d+MB) or more") as refusal:
         run(llama, tmp_path / "out", max_memory="100MB")
     assert not (tmp_path / "out").exists()
@@ -74,11 +74,11 @@ def test_a_cap_that_is_too_small_is_refused_with_one_that_works(llama, run, tmp_
 
 
 def test_activations_that_do_not_fit_the_cap_wait_on_disk(llama, run, monkeypatch):
-    monkeypatch.setattr(memory, "_resident", lambda: 0)
+    monkeypatch.setattr(memory, "in_use", lambda: 0)
     monkeypatch.setattr(memory, "KERNELS", 0)
     rows = token_rows(400, 250)
     capped, free = (
-        run(llama, data=rows, samples=400, method="gptq", **cap).out for cap in ({"max_memory": "130MB"}, {})
+        run(llama, data=rows, samples=400, method="gptq", **cap).out for cap in ({"max_memory": "150MB"}, {})
     )
     spilled = [
         json.loads((out / "bitpress_report.json").read_text())["memory"]["spilled_bytes"] for out in (capped, free)

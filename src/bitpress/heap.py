@@ -5,6 +5,8 @@ import platform
 
 import psutil
 
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
 
 class Heap:
     """`slack` is the growth that is let pass."""
@@ -13,7 +15,6 @@ class Heap:
         # glibc returns large blocks to the kernel as soon as they are freed, which costs a CPU run a quarter of its
         # time. It stops once it has seen a larger one freed, of up to 32 MiB (`man mallopt`), so show it one.
         bytes(31 * 2**20)
-        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         self._slack = slack
         self._process = psutil.Process()
         self._lowest = self._process.memory_info().rss
@@ -22,6 +23,12 @@ class Heap:
         """Return what has been freed, if the process has grown much. Activations leave holes between them."""
         resident = self._process.memory_info().rss
         self._lowest = min(self._lowest, resident)
-        if self._libc and resident > self._lowest + self._slack:
-            self._libc.malloc_trim(0)
-            self._lowest = self._process.memory_info().rss
+        if resident > self._lowest + self._slack:
+            self._lowest = in_use()
+
+
+def in_use() -> int:
+    """The process's resident memory, once what has been freed is returned."""
+    if _LIBC:
+        _LIBC.malloc_trim(0)
+    return psutil.Process().memory_info().rss

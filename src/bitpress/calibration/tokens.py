@@ -48,7 +48,8 @@ class Encoder:
 
     def windows(self, passages: Sequence[str], length: int) -> Iterator[Tokens]:
         """Consecutive rows of a running text. Only the last may be short."""
-        ids = [token for passage in self._tokenize(passages, False) for token in passage]
+        few = (passages[start : start + 16] for start in range(0, len(passages), 16))  # tokenizers take 500 B a token
+        ids = [token for some in few for passage in self._tokenize(some, False) for token in passage]
         lead = [] if self._options.no_special_tokens or length == 1 else self._lead
         for start in range(0, len(ids), length - len(lead)):
             yield self._checked(lead + ids[start : start + length - len(lead)], None)

@@ -42,8 +42,12 @@ def evaluate(
         models = {os.fspath(name): _open(name, skeleton.source, chosen, device) for name in checkpoints}
         held = _rows(skeleton, chosen, protocol, options.get("samples"), progress)
         comparison = Comparison(skeleton, list(models.values()), devices.batch_tokens(device), held, device)
+        caps = Caps.of(chosen, device)
         try:
-            with comparison.run(room_for_activations(skeleton, Caps.of(chosen, device)), progress) as report:
+            with (
+                devices.capped(device, caps.allocator),
+                comparison.run(room_for_activations(skeleton, caps), progress) as report,
+            ):
                 perplexity, verdicts = comparison.score(chosen.max_kl, report)
         except torch.OutOfMemoryError as error:
             raise BitpressError(f"{device} ran out of memory. Lower --max-gpu-memory or --seq-len.") from error

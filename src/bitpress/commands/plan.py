@@ -65,7 +65,7 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
             if trial:
                 raise
             budget, obstacles = refusal.budget, [str(refusal)]
-        timing = Timing(workload, measure_rates(device, CAREFULLY).among(ranks), budget.batch_tokens)
+        timing = Timing(workload, measure_rates(device, CAREFULLY).among(ranks), budget)
         seconds, tried = timing.whole(), None
         if trial:
             job = Job(planner.skeleton, calibration, device, budget, timing, progress)
@@ -131,7 +131,7 @@ def _projection(workload: Workload, gpu: engines.Gpu | None, options: Options) -
         budget: Budget = budget_for(workload, caps, torch.device("cuda"))
     except CapTooLow as refusal:
         budget = refusal.budget
-    timing = Timing(workload, rates, budget.batch_tokens)
+    timing = Timing(workload, rates, budget)
     return {
         "gpu": gpu.name,
         "workers": workload.ranks,

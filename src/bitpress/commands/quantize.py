@@ -140,7 +140,7 @@ class _Run:
         earlier = [record["rung"] for output in plans if (record := output.unfinished(records[output]))]
         rung = max(team.gather(budget_for(workload, caps, device, max(earlier, default=0)).rung))
         budget = budget_for(workload, caps, device, rung)
-        timing = Timing(workload, measure_rates(device, BRIEFLY), budget.batch_tokens)
+        timing = Timing(workload, measure_rates(device, BRIEFLY), budget)
         job = Job(planner.skeleton, calibration, device, budget, timing, progress, team)
 
         shard_size = parse_size(options.max_shard_size)
@@ -167,7 +167,7 @@ class _Run:
             if absent := source.absent_bytes():
                 progress.phase("Downloading", absent)
                 source.download(progress.reach)
-            writing.enter_context(devices.capped(device, caps.gpu))
+            writing.enter_context(devices.capped(device, caps.allocator))
             writing.enter_context(devices.using_threads(torch.get_num_threads()))
             job = job.with_answers(options)
             write_tensors(job, list(targets.values()))

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from ..devices import CPU, batch_tokens, logits_at_once, total_memory
 from ..display import size
 from ..errors import BitpressError
+from ..heap import in_use
 from ..model.skeleton import Skeleton
 from ..options import Options, parse_size
 from ..stats import accumulator_bytes
@@ -18,8 +18,9 @@ from .workload import Layer, Workload
 MB = 2**20
 HOST_SHARE, GPU_SHARE = 0.8, 0.9  # the default caps
 KERNELS = 140 * MB  # Numba and oneDNN, once they have run
+MANY_SHAPES = 128 * MB  # oneDNN keeps the code for each, and experts and ragged rows bring many
 GPU_LIBRARIES, GPU_CONTEXT = 1500 * MB, 800 * MB  # on the host, and on the device
-PER_BATCH = MB // 2  # a thread, and its rotary table
+PER_BATCH = MB // 4  # a thread, and its rotary table
 MARGIN = 1.1  # on the sizes below, where a cap has to hold
 RUNGS = 5
 SOLVER_BYTES = 14  # for each weight that is being solved
@@ -37,6 +38,11 @@ class Caps(NamedTuple):
         if device == CPU:
             return cls(host, None)
         return cls(host, parse_size(options.max_gpu_memory or int(GPU_SHARE * total_memory(device))))
+
+    @property
+    def allocator(self) -> int | None:
+        """The part of the GPU's that is torch's to give out."""
+        return self.gpu and max(self.gpu - GPU_CONTEXT, MB)
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,8 @@ class CapTooLow(BitpressError):
 
 def budget_for(work: Workload, caps: Caps, device: torch.device, first_rung: int = 0) -> Budget:
     """The fastest that fits. Activations get the room that is left."""
-    base = _resident() + (KERNELS if device == CPU else GPU_LIBRARIES)
+    base = in_use() + (KERNELS if device == CPU else GPU_LIBRARIES)
+    shortfalls = []
     for rung in range(min(first_rung, RUNGS - 1), RUNGS):
         budget = _rung(rung, work, caps, device)
         working, host = _working_set(work, budget, device)
@@ -96,10 +103,10 @@ def budget_for(work: Workload, caps: Caps, device: torch.device, first_rung: int
         )
         if least_host <= caps.host and least_gpu <= (caps.gpu or math.inf):
             return budget
-    over_host = least_host > caps.host
-    flag, cap, least = (
-        ("--max-memory", caps.host, least_host) if over_host else ("--max-gpu-memory", caps.gpu, least_gpu)
-    )
+        gpu_over = caps.gpu is not None and least_gpu > caps.gpu
+        shortfall = (least_gpu, "--max-gpu-memory", caps.gpu) if gpu_over else (least_host, "--max-memory", caps.host)
+        shortfalls.append((gpu_over, *shortfall, budget))
+    _, least, flag, cap, budget = min(shortfalls, key=lambda shortfall: shortfall[:2])
     raise CapTooLow(
         f"This job needs {flag} {math.ceil((least + 32 * MB) / 1e7) * 10}MB or more, and has {size(cap or 0)}. "
         "Allow it that much, or use a shorter --seq-len or a larger machine.",
@@ -112,7 +119,7 @@ def room_for_activations(skeleton: Skeleton, caps: Caps) -> tuple[int, int]:
     specs = skeleton.source.specs
     blocks = (sum(specs[name].numel for name in skeleton.sources(index)) for index in range(len(skeleton.blocks)))
     working = 4 * max(*blocks, *(spec.numel for spec in specs.values())) * skeleton.dtype.itemsize + 2 * KERNELS
-    host = max(caps.host - _resident() - working, 0) // 2
+    host = max(caps.host - in_use() - working, 0) // 2
     return (host, 0) if caps.gpu is None else (max(caps.gpu - GPU_CONTEXT - working, 0) // 2, host)
 
 
@@ -122,7 +129,7 @@ def _rung(rung: int, work: Workload, caps: Caps, device: torch.device) -> Budget
     return Budget(
         rung,
         batch_tokens=batch_tokens(device) * (1 if device == CPU else 4) >> halvings,
-        statistics=cap // 4 >> 2 * halvings,
+        statistics=cap // 4 >> halvings,
         solver=(32 * MB if device == CPU else cap // 32) >> halvings,  # a CPU gains little from a large batch
         slack=(256 * MB if work.calibrates else 3 * READ_BYTES) if rung == 0 else 32 * MB,
         reads_ahead=rung < 3,
@@ -145,7 +152,8 @@ def _working_set(work: Workload, budget: Budget, device: torch.device) -> tuple[
     blocks = max(_block(work, layer, budget, device) for layer in set(work.layers))
     threads = PER_BATCH * (work.rows.batches(budget.batch_tokens) * (1 + work.runs_twice))
     if device == CPU:
-        return max(blocks + ahead, loaded + max(ahead, logits), work.largest_copy), threads
+        varied = work.rows.lengths > 8 or any(matrix.copies > 1 for layer in work.layers for matrix in layer.matrices)
+        return max(blocks + ahead, loaded + max(ahead, logits), work.largest_copy), threads + MANY_SHAPES * varied
     return max(blocks, loaded + logits), threads + ahead + max(ahead, work.largest_copy)
 
 
@@ -166,7 +174,3 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
     )
     loading = layer.weights * work.stored * layer.converted
     return layer.weights * work.working + max(loading, statistics + max(running, solving))
-
-
-def _resident() -> int:
-    return psutil.Process().memory_info().rss

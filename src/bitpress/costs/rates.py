@@ -44,7 +44,7 @@ class Rates:
 def measure_rates(device: torch.device, seconds: float) -> Rates:
     """Takes about five times `seconds`."""
     cpu = device.type == "cpu"
-    side = 1024 if cpu else 8192
+    side = 1024 if cpu else 4096
 
     def rate(amount: float, work: Callable[[], object]) -> float:
         times: list[float] = []

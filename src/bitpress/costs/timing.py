@@ -4,11 +4,17 @@ The counts of operations are exact. The other numbers say how often a step passe
 on generated models (docs/benchmarks.md).
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
+from ..devices import CPU
 from ..grids import CodebookGrid
 from ..schemes import Scheme
+from ..stats import accumulator_bytes
+from .memory import Budget
 from .rates import DISK, LINK, RANKS_PER_MACHINE, Rates
 from .workload import Layer, Matrix, Rows, Workload
 
@@ -52,8 +58,8 @@ class Seconds(NamedTuple):
 
 
 class Timing:
-    def __init__(self, workload: Workload, rates: Rates, batch_tokens: int) -> None:
-        self._work, self._rates, self._batch = workload, rates, batch_tokens
+    def __init__(self, workload: Workload, rates: Rates, budget: Budget) -> None:
+        self._work, self._rates, self._batch, self._room = workload, rates, budget.batch_tokens, budget.statistics
         self._of_kind = cache(self._layer)
 
     def layer(self, index: int) -> Seconds:
@@ -92,6 +98,12 @@ class Timing:
         run = sum(self._forward(layer, rows, rates.half if work.runs_twice else rates.small) for rows in streams)
         solved = [(matrix, scheme) for matrix in layer.matrices for scheme in matrix.schemes]
         gather = sum(self._gather(matrix, rows) for matrix in layer.matrices if matrix.schemes for rows in streams)
+        device = CPU if rates.cpu else torch.device("cuda")
+        needed = sum(
+            m.copies * accumulator_bytes(m.inputs, work.rows.tokens, device) for m in layer.matrices if m.schemes
+        )
+        shares = min(math.ceil(needed / self._room), max((m.copies for m in layer.matrices), default=1))
+        gather += max(shares - 1, 0) * run
         smooths = any(scheme.smoothing for _, scheme in solved)
         if work.runs_twice and solved:  # both models run once for each of three stages, and the drift is summed
             run, gather = 2 * run, 3 * run + 4 * gather + smooths * (run + gather)

@@ -136,7 +136,7 @@ def _rounded(grid: Grid | None, scale: Tensor | None, factor: Tensor | None, x: 
     rows = rows if factor is None else rows * factor
     if grid is not None and len(rows):
         groups = rows.shape[1] // grid.group_width(rows.shape[1])
-        frame = None if scale is None else scale.expand(1, len(rows), groups, 1)
+        frame = None if scale is None else scale.to(x.device).expand(1, len(rows), groups, 1)
         rows = rtn(rows[None], grid, frame)[0].dequantize()
     return rows.view(x.shape).to(x.dtype)
 

@@ -1,0 +1,68 @@
+"""The least time that a job can take on a device: the operations that its method needs, at the measured rates."""
+
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from bitpress import devices, recipe
+from bitpress.calibration import Calibration, prepare
+from bitpress.calibration.sources import find_sources
+from bitpress.checkpoint.location import locate
+from bitpress.checkpoint.source import Source
+from bitpress.costs.rates import measure_rates
+from bitpress.grids import CodebookGrid
+from bitpress.job import Planner
+from bitpress.progress import Progress
+
+SWEEP = 128  # float32 operations for each weight, inside a block of 128 inputs
+CANDIDATE = 6  # the same, for each scale that is tried
+
+
+def floor(model: object, disk: float, **given: object) -> dict[str, float]:
+    """Seconds by phase, without start-up. `disk` is in bytes a second. Forward and Gram products count in int8 where
+    the CPU has it, and one triangle of each Gram matrix and of attention's scores."""
+    options, recipes = recipe.resolve(given | {"no_eval": True})
+    device, source = devices.choose(options.device), Source(locate(str(model), None))
+    planner = Planner(source, options, recipes, device)
+    plan = planner.plan(recipes[0], Progress())
+    rows = (
+        prepare(find_sources(options), planner.skeleton, options, Progress())
+        if plan.recipe.needs_data
+        else Calibration()
+    )
+    work, rates = planner.workload([plan], rows, 1), measure_rates(device, 0.3)
+    # The best effort takes two models through each layer, in 16 bits, and sums a second, full matrix.
+    passes, product = (2, rates.half) if plan.runs_twice else (1, rates.small)
+    found = dict.fromkeys(["gathering", "solving"], 0.0)
+    for index, layer in enumerate(work.layers[: max(plan.layers) + 1]):
+        tokens = work.rows.tokens + work.openings.tokens * (index <= len(work.layers) // 2)
+        found["gathering"] += passes * 4 * work.rows.pairs * work.hidden / rates.half
+        for matrix in layer.matrices:
+            seen, width, size = tokens * matrix.share * matrix.copies, matrix.inputs, matrix.size * matrix.copies
+            found["gathering"] += passes * 2 * seen * matrix.size / product
+            for scheme in matrix.schemes:
+                found["gathering"] += (
+                    seen * width**2 * (plan.needs.gram / rates.small + 2 * plan.runs_twice / rates.half)
+                )
+                if scheme.makes_up_for_errors:
+                    found["solving"] += matrix.copies * width**3 / 3 / rates.single + size * width / rates.half
+                if isinstance(grid := scheme.grid, CodebookGrid):  # one pass
+                    found["solving"] += size * 2 * 2**grid.bits * (1 + (grid.books - 1) * options.beam) / rates.single
+                elif scheme.method not in ("rtn", "smoothquant"):
+                    tried = grid.span[2] * (1 + scheme.signed_scales)
+                    found["solving"] += size * (SWEEP * scheme.uses_gptq + CANDIDATE * tried) / rates.single
+    return found | {"disk": plan.contents.size_bytes / disk}
+
+
+def copy_seconds(source: Path) -> float:
+    """Of the weight files, with a sync."""
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        subprocess.run(["cp", "-L", "--reflink=never", *source.glob("*.safetensors"), folder], check=True)
+        subprocess.run(["sync", "-f", folder], check=True)
+        return time.perf_counter() - began
+
+
+def disk_rate(source: Path) -> float:
+    return sum(path.stat().st_size for path in source.glob("*.safetensors")) / copy_seconds(source)
