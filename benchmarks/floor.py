@@ -12,8 +12,8 @@ from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
 from bitpress.costs.rates import measure_rates
 from bitpress.grids import CodebookGrid
-from bitpress.job import Planner
 from bitpress.progress import Progress
+from bitpress.run.job import Planner
 
 SWEEP = 128  # float32 operations for each weight, inside a block of 128 inputs
 CANDIDATE = 6  # the same, for each scale that is tried

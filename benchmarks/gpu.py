@@ -78,7 +78,9 @@ def main() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     if not args.no_tests:  # among them, that the GPU's result has the CPU's error
         tests = ["tests/test_kernels.py", "tests/test_gpu.py"]
-        subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu", *tests], cwd=ROOT, check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "-m", "gpu", *tests], cwd=ROOT, check=True
+        )
     print(torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device)
     for name in args.cases:
         with tempfile.TemporaryDirectory() as folder:

@@ -11,9 +11,16 @@ from tiny import make_tokenizer, save_model, token_rows
 import bitpress
 from bitpress.commands import quantize
 from bitpress.costs.memory import budget_for
-from bitpress.target import Target
+from bitpress.run.target import Target
 
 transformers.logging.disable_progress_bar()
+
+
+def pytest_configure():
+    """Test processes that each took every core would spin against one another. Their children inherit this."""
+    threads = max(torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
 
 
 def pytest_collection_modifyitems(items):

@@ -9,10 +9,11 @@ import transformers
 from properties import correlated, statistics
 from tiny import logits, quantization_config, read_tensors, relative_error, save_model, token_rows, weight_bytes
 
-from bitpress import OptionError, tuning
+from bitpress import OptionError
 from bitpress.grids import CodebookGrid, IntGrid
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.gptq import factorize, gptq
+from bitpress.run import tuning
 
 CAUSAL = transformers.AutoModelForCausalLM
 GRID = CodebookGrid(8, 2, 8)

@@ -17,10 +17,10 @@ from tiny import (
     weight_bytes,
 )
 
-from bitpress import BitpressError, block
-from bitpress.devices import fast_float
+from bitpress import BitpressError
 from bitpress.kernels import cpu, reference
 from bitpress.model import spill
+from bitpress.run import block
 
 CAUSAL, WITH_IMAGES = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
 # transformers' own loader reads these back quantized. For the others the check is tensor by tensor.
@@ -115,8 +115,7 @@ def test_int8_products_leave_the_statistics_nearly_as_they_are(dtype, tmp_path, 
         monkeypatch.setattr(block, "cpu_has_fast_int8", lambda fast=fast: fast)
         run(source, dump=tmp_path / str(fast))
         sizes.append(torch.cat([x for name, x in read_tensors(tmp_path / str(fast)).items() if "input_peaks" in name]))
-    assert relative_error(*sizes) < 0.02
-    assert relative_error(*sizes) > 0 or (dtype == torch.float32 == fast_float(torch.device("cpu")))
+    assert 0 < relative_error(*sizes) < 0.02
 
 
 def test_a_device_without_kernels_of_its_own_does_as_well(moe, run, monkeypatch):

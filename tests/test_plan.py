@@ -92,6 +92,7 @@ def test_a_refusal_comes_with_the_nearest_options_that_work(large, options, reas
     assert forecast.loads is False
     assert reason in fit.reason
     assert remedy in fit.remedies
+    assert not any(set(one.split()) < set(other.split()) for one in fit.remedies for other in fit.remedies)
 
 
 def test_quantize_picks_what_suits_the_engine_or_stops_first(llama, run, tmp_path):

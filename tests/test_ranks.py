@@ -18,7 +18,7 @@ from tiny import read_tensors, save_model, token_rows, weight_bytes
 
 import bitpress
 from bitpress import BitpressError, OptionError
-from bitpress.division import Task, share_rows
+from bitpress.run.division import Task, share_rows
 from bitpress.team import watchdog
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and the loopback's name")

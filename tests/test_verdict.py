@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import bitpress
 from bitpress import BitpressError, QualityError
 from bitpress.cli import app
-from bitpress.pipeline import Pipeline
+from bitpress.run.pipeline import Pipeline
 
 CAUSAL = transformers.AutoModelForCausalLM
 ROWS = token_rows(3, 80, seed=7)

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -168,6 +169,12 @@ def _call(function: str, context: typer.Context, options: dict[str, Any], *args:
     Options(**given)  # a mistake in the flags should not wait for the imports
     if options["log_level"] != "debug":
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if "max_memory" not in given:  # huge pages save a wide model an eighth of its time on a CPU, in page faults
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if options["progress"] == "json":  # nothing else may reach stderr
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+        warnings.simplefilter("ignore")
     return _import(function)(*args, **own, **given)
 
 

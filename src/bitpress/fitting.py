@@ -59,10 +59,11 @@ class Fitting:
         serving = replace(Serving.of(recipe.options), engine=engine)
         reason = _refusal(plan.recipe, plan.contents, serving)
         sizes = [tp for tp in TP_SIZES if not _refusal(plan.recipe, plan.contents, replace(serving, tp=tp, ep=None))]
-        remedies = dict.fromkeys(islice(self._remedies(recipe, plan, serving), 2 * MOST_REMEDIES) if reason else ())
-        return EngineFit(reason is None, reason, VERSIONS[engine], sizes, list(remedies)[:MOST_REMEDIES])
+        found = list(islice(self._remedies(recipe, plan, serving), 2 * MOST_REMEDIES)) if reason else []
+        least = dict.fromkeys(" ".join(one) for one in found if not any(set(other) < set(one) for other in found))
+        return EngineFit(reason is None, reason, VERSIONS[engine], sizes, list(least)[:MOST_REMEDIES])
 
-    def _remedies(self, recipe: Recipe, plan: Plan, serving: Serving) -> Iterator[str]:
+    def _remedies(self, recipe: Recipe, plan: Plan, serving: Serving) -> Iterator[list[str]]:
         ranks = max(serving.tp or 1, serving.ep or 1)
         by_expert = [{"tp": tp, "ep": ranks} for tp in (ranks, 1) if plan.contents.of_experts and ranks > 1]
         nearest = sorted(TP_SIZES, key=lambda tp: max(tp / ranks, ranks / tp))
@@ -72,7 +73,7 @@ class Fitting:
             found = (self._remedy(recipe, plan, serving, changes) for changes in kind)
             yield from islice(filter(None, found), 1 if kind in (by_expert, by_tensor) else 2)
 
-    def _remedy(self, recipe: Recipe, plan: Plan, serving: Serving, changes: dict[str, Any]) -> str | None:
+    def _remedy(self, recipe: Recipe, plan: Plan, serving: Serving, changes: dict[str, Any]) -> list[str] | None:
         """The flags that differ from the plan's, if with these changes the engine loads it."""
         try:
             changed = recipe.changed(**changes)
@@ -86,7 +87,7 @@ class Fitting:
                 names = [name for name in dict.fromkeys([*changes, "format", "group_size"]) if new[name] != old[name]]
                 if not same_size and recipe.options.group_size is None:
                     names = [name for name in names if name != "group_size"]
-                return " ".join(f"{flag(x)} {new[x]}" if new[x] else f"without {flag(x)}" for x in names)
+                return [f"{flag(x)} {new[x]}" if new[x] else f"without {flag(x)}" for x in names]
         return None
 
     def _open_choices(self, recipe: Recipe) -> Iterator[Recipe]:

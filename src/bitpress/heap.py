@@ -19,11 +19,11 @@ class Heap:
         self._process = psutil.Process()
         self._lowest = self._process.memory_info().rss
 
-    def tidy(self) -> None:
-        """Return what has been freed, if the process has grown much. Activations leave holes between them."""
+    def tidy(self, reused: float = 0) -> None:
+        """Return what has been freed, if the process has grown much beyond what is about to be `reused`."""
         resident = self._process.memory_info().rss
         self._lowest = min(self._lowest, resident)
-        if resident > self._lowest + self._slack:
+        if resident > self._lowest + max(self._slack, reused):
             self._lowest = in_use()
 
 

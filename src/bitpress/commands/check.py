@@ -16,7 +16,6 @@ from ..checkpoint.source import Source
 from ..devices import CPU
 from ..errors import BitpressError, OptionError, gist, listing, reporting_disk_errors
 from ..formats.reader import MALFORMED, QuantizedCheckpoint, Unsupported
-from ..job import open_model
 from ..model.linears import find_linears
 from ..model.outline import Outline
 from ..model.skeleton import Skeleton
@@ -24,6 +23,7 @@ from ..options import CHECK_OPTIONS, Options, StrPath
 from ..planning import describe
 from ..progress import Progress
 from ..result import Audit, Finding
+from ..run.job import open_model
 from ..verdict.decoded import Decoded
 from . import only
 

@@ -15,12 +15,12 @@ from ..checkpoint.source import Source
 from ..costs.memory import Caps, room_for_activations
 from ..errors import BitpressError, OptionError, reporting_disk_errors
 from ..formats.reader import QuantizedCheckpoint, is_quantized
-from ..job import open_model
 from ..model.linears import find_linears
 from ..model.skeleton import Skeleton
 from ..options import EVAL_OPTIONS, Options, StrPath
 from ..progress import Progress
 from ..result import Evaluation
+from ..run.job import open_model
 from ..verdict.comparison import Comparison
 from ..verdict.decoded import Decoded
 from . import only

@@ -18,12 +18,12 @@ from ..costs.rates import data_sheet_rates, measure_rates
 from ..costs.timing import Timing
 from ..costs.workload import Workload
 from ..errors import OptionError, reporting_disk_errors
-from ..job import Job, Planner, outcome
 from ..model.outline import Outline
 from ..options import Options, StrPath, parse_size
 from ..progress import Progress
 from ..result import Forecast
-from ..trial import run_trial
+from ..run.job import Job, Planner, outcome
+from ..run.trial import run_trial
 from . import P, show_options
 
 CAREFULLY = 0.1  # seconds for each of the machine's rates

@@ -13,7 +13,7 @@ from typing import Any, Protocol, cast, overload
 
 import torch
 
-from .. import __version__, devices, dump, engines
+from .. import __version__, devices, engines
 from .. import recipe as recipes
 from ..calibration import Calibration, prepare
 from ..calibration.sources import DataSource, find_sources
@@ -26,14 +26,15 @@ from ..costs.rates import measure_rates
 from ..costs.timing import Timing
 from ..display import duration, size
 from ..errors import BitpressError, QualityError, reporting_disk_errors
-from ..job import Job, Planner
 from ..options import Options, StrPath, parse_size
-from ..pipeline import write_tensors
 from ..planning import Plan
 from ..progress import Progress
-from ..publishing import publish
 from ..result import Result
-from ..target import Target
+from ..run import dump
+from ..run.job import Job, Planner
+from ..run.pipeline import write_tensors
+from ..run.publishing import publish
+from ..run.target import Target
 from ..team import Team
 from ..team.joining import joined
 from . import P, show_options
@@ -135,11 +136,10 @@ class _Run:
     ) -> dict[Output, Result]:
         options, device, progress, team = self.options, self.device, self.progress, self.team
         source, workload = planner.skeleton.source, planner.workload(list(plans.values()), calibration, team.size)
-        # All ranks have to cut the work in the same way, and as the run that this one carries on did.
-        caps = Caps(*map(_least, zip(*team.gather(Caps.of(options, device, team.neighbours)), strict=True)))
+        caps = Caps.of(options, device, team.neighbours)
         earlier = [record["rung"] for output in plans if (record := output.unfinished(records[output]))]
-        rung = max(team.gather(budget_for(workload, caps, device, max(earlier, default=0)).rung))
-        budget = budget_for(workload, caps, device, rung)
+        budget = budget_for(workload, caps, device, first_rung=max(earlier, default=0))
+        budget = replace(budget, statistics=min(team.gather(budget.statistics)))  # as it decides what is pooled when
         timing = Timing(workload, measure_rates(device, BRIEFLY), budget)
         job = Job(planner.skeleton, calibration, device, budget, timing, progress, team)
 
@@ -179,10 +179,6 @@ class _Run:
             whole = repr([(plan.recipe.settings(), plan.layout, self.options.no_eval) for plan in plans])
             if len(set(self.team.gather(hashlib.sha256(whole.encode()).digest()))) > 1:
                 raise BitpressError("The ranks were given different jobs. To run each alone, pass --workers 1.")
-
-
-def _least(caps: Sequence[Any]) -> Any:
-    return None if None in caps else min(caps)
 
 
 def _plan(planner: Planner, recipe: recipes.Recipe, progress: Progress) -> Plan:

@@ -58,6 +58,8 @@ class Budget:
     reads_ahead: bool
     copies: int
     """Of its hidden state that a batch holds."""
+    per_batch: int = 0
+    """What running one batch takes, and the next takes again."""
     on_device: int = 0
     """Room for activations."""
     on_host: int = 0
@@ -95,6 +97,7 @@ def budget_for(work: Workload, caps: Caps, device: torch.device, first_rung: int
         on_host = min(activations - on_gpu, int(host_room / MARGIN))
         budget = replace(
             budget,
+            per_batch=int(2 * max(_running(work, layer, budget) for layer in set(work.layers))),
             on_device=on_host if caps.gpu is None else on_gpu,
             on_host=0 if caps.gpu is None else on_host,
             on_disk=activations - on_gpu - on_host,
@@ -146,19 +149,21 @@ def _working_set(work: Workload, budget: Budget, device: torch.device) -> tuple[
             return max(work.largest_copy - KERNELS, reading + largest / 2), 0
         return 6 * largest, max(work.largest_copy, reading)
     ahead = max(layer.weights for layer in work.layers) * work.stored * budget.reads_ahead
-    embeddings = work.vocabulary * work.hidden
-    loaded = embeddings * (work.working + work.stored * (work.working != work.stored))
+    loaded = work.vocabulary * work.hidden * work.working
+    converting = work.vocabulary * work.hidden * work.stored * (work.working != work.stored)
     logits = 20 * max(logits_at_once(device), 64 * work.vocabulary) * bool(work.held.tokens)
     blocks = max(_block(work, layer, budget, device) for layer in set(work.layers))
     threads = PER_BATCH * (work.rows.batches(budget.batch_tokens) * (1 + work.runs_twice))
     if device == CPU:
         varied = work.rows.lengths > 8 or any(matrix.copies > 1 for layer in work.layers for matrix in layer.matrices)
-        return max(blocks + ahead, loaded + max(ahead, logits), work.largest_copy), threads + MANY_SHAPES * varied
-    return max(blocks, loaded + logits), threads + ahead + max(ahead, work.largest_copy)
+        # A lone pass embeds its rows before any kernel is loaded, and every pass lets go of them before it scores.
+        starting = loaded + converting + ahead - KERNELS * (len(work.plans) == 1)
+        scoring = loaded + max(converting, logits)
+        return max(max(blocks + ahead, starting) + threads, scoring, work.largest_copy), MANY_SHAPES * varied
+    return max(blocks, loaded + max(converting, logits)), threads + ahead + max(ahead, work.largest_copy)
 
 
 def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -> float:
-    tokens = min(max(budget.batch_tokens, work.rows.longest), work.rows.tokens)
     solved = [matrix for matrix in layer.matrices if matrix.schemes]
     each = [(accumulator_bytes(m.inputs, work.rows.tokens * m.share, device), m.copies) for m in solved]
     least = sum(needed for needed, _ in each)
@@ -166,11 +171,14 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
     if work.runs_twice:
         statistics = 2 * statistics + layer.weights * (work.working + (24 if work.plans[0].tunes else 1))
 
-    widest = max((matrix.outputs * matrix.share for matrix in layer.matrices), default=0)
-    running = tokens * (widest * (2 * work.working + 2) + work.hidden * 10 * work.working)
-    running += layer.weights * (device == CPU)  # in int8
-    solving = max(
-        (max(SOLVER_BYTES * m.size + 2 * m.inputs**2, 4 * budget.solver * (m.copies > 1)) for m in solved), default=0
-    )
+    running = _running(work, layer, budget) + layer.weights * (device == CPU)  # also in int8
+    alone = [(SOLVER_BYTES * m.size + 2 * m.inputs**2, m.copies) for m in solved]
+    solving = max((max(one, min(4 * budget.solver, one * (2 * copies - 1))) for one, copies in alone), default=0)
     loading = layer.weights * work.stored * layer.converted
     return layer.weights * work.working + max(loading, statistics + max(running, solving))
+
+
+def _running(work: Workload, layer: Layer, budget: Budget) -> float:
+    tokens = min(max(budget.batch_tokens, work.rows.longest), work.rows.tokens)
+    widest = max((matrix.outputs * matrix.share for matrix in layer.matrices), default=0)
+    return tokens * (widest * (2 * work.working + 2) + work.hidden * 10 * work.working)

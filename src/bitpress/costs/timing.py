@@ -20,7 +20,8 @@ from .workload import Layer, Matrix, Rows, Workload
 
 START_UP_CALLS = 2e6  # importing torch and transformers, and loading the kernels
 AQLM_PASSES = 6
-PRODUCT_COST = 1.5  # of a model's products, in times that of the square one that was measured
+# Of a model's products, in times that of the square one that was measured. Slow arithmetic hides their overhead.
+PRODUCT_COST, FLOAT32_PRODUCT_COST = 1.5, 1.1
 # Bytes passed over, for each:
 SCORE_BYTES = 8  # attention score
 TOKEN_BYTES = 40  # value that goes into a linear or comes out
@@ -184,4 +185,6 @@ class Timing:
         return self._seconds(passed=ROUND_BYTES * quantized, calls=calls)
 
     def _seconds(self, products: float = 0, passed: float = 0, calls: float = 0) -> float:
-        return PRODUCT_COST * products + passed / self._rates.memory + calls / self._rates.calls
+        rates = self._rates
+        cost = PRODUCT_COST if rates.small > 2 * rates.single else FLOAT32_PRODUCT_COST
+        return cost * products + passed / rates.memory + calls / rates.calls

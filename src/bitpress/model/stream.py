@@ -144,6 +144,7 @@ def paused(
     stops = [*blocks, *filter(None, [model.get_output_embeddings()])]
     forwards: list[Forward] = []
     threads = torch.get_num_threads()
+    stopped = "forward" in vars(stops[0])  # by other batches, which will outlast these
     for index, module in enumerate(stops):
         module.forward = partial(_pause, index)
     try:
@@ -160,7 +161,7 @@ def paused(
             forward._outputs.put(_Abandoned)
         for forward in filter(Forward.is_alive, forwards):
             forward.join()
-        for module in stops:
+        for module in () if stopped else stops:
             vars(module).pop("forward", None)
 
 

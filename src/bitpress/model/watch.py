@@ -30,7 +30,7 @@ class Watch(TorchFunctionMode):
     `inputs` change what a product is given.
     With `halved`, a float32 model does these products and its attention in bfloat16. Unlike autocast, which some
     models cannot run under, that changes the type of nothing that the model sees.
-    With `in_int8`, bfloat16 products are done in int8 where that is accurate.
+    With `in_int8`, large products are done in int8 where that is accurate.
     """
 
     def __init__(
@@ -76,8 +76,7 @@ class Watch(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else _multiply(func, *args)
 
     def _in_int8(self, slot: Slot, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        rounded = self._halved or x.dtype == torch.bfloat16
-        if self._int8 is None or not rounded or not int8.suits(weight, x.shape[:-1].numel()):
+        if self._int8 is None or not int8.suits(weight, x.shape[:-1].numel()):
             return None
         rows = x.reshape(-1, x.shape[-1]).bfloat16()
         if slot not in self._int8:

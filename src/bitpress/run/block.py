@@ -1,25 +1,26 @@
 """One loaded block's turn: gather its statistics, smooth, solve, and hand the weights to the outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .devices import cpu_has_fast_int8
-from .errors import BitpressError, listing
+from ..devices import cpu_has_fast_int8
+from ..errors import BitpressError, listing
+from ..grids import WHOLE, Fp8Grid
+from ..heap import Heap
+from ..model.cache import Peaks, caching_with
+from ..model.folds import Fold, Probe
+from ..model.share import Share
+from ..model.stream import Forward, move_on, waiting_at
+from ..planning import Plan
+from ..progress import by_share
+from ..stats import Needs
 from .gather import Gathering, Group
-from .grids import WHOLE, Fp8Grid
 from .job import Job
-from .model.cache import Peaks, caching_with
-from .model.folds import Fold, Probe
-from .model.share import Share
-from .model.stream import Forward, move_on, waiting_at
-from .planning import Plan
-from .progress import by_share
 from .smoothing import Smoothing
 from .solve import Solver
-from .stats import Needs
 from .target import Target
 from .tuning import Tuning
 
@@ -40,10 +41,8 @@ class Streams(NamedTuple):
 
 
 class BlockQuantizer:
-    """`advance` is told of work in the seconds that it was expected to take."""
-
-    def __init__(self, job: Job, targets: Sequence[Target], advance: Callable[[float], None]) -> None:
-        self._job, self._skeleton, self._targets, self._advance = job, job.skeleton, targets, advance
+    def __init__(self, job: Job, targets: Sequence[Target], heap: Heap) -> None:
+        self._job, self._skeleton, self._targets, self._heap = job, job.skeleton, targets, heap
         self._folds: dict[object, list[Fold]] = {}
 
     def quantize(self, share: Share, streams: Streams) -> None:
@@ -134,7 +133,7 @@ class BlockQuantizer:
             Needs(any(plan.needs.gram for plan in plans), any(plan.needs.ranges for plan in plans)),
             job.budget.statistics,
             in_int8=rough and job.device.type == "cpu" and cpu_has_fast_int8(),
-            report=lambda share: self._advance(share * (seconds.run + seconds.gather * gathers)),
+            report=lambda part: self._advance(part * (seconds.run + seconds.gather * gathers), job.budget.per_batch),
         )
 
     def _solver(self, share: Share, plan: Plan, probe: Probe | None, folds: list[Fold]) -> Solver:
@@ -156,7 +155,13 @@ class BlockQuantizer:
             self._folds[kind] = probe.search()
         return self._folds[kind]
 
+    def _advance(self, seconds: float, reused: float = 0) -> None:
+        """Work counts by the time that it was expected to take."""
+        self._job.progress.advance(seconds)
+        self._heap.tidy(reused)
+
     def _checked(self, groups: list[Group]) -> list[Group]:
+        self._heap.tidy()
         for group in groups:
             if not group.inputs.is_finite():
                 overflow = self._skeleton.dtype == torch.float16

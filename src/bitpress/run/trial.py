@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from .checkpoint.journal import Journal
-from .checkpoint.shards import ShardWriter
-from .costs.workload import Workload
+from ..checkpoint.journal import Journal
+from ..checkpoint.shards import ShardWriter
+from ..costs.workload import Workload
+from ..options import Options, parse_size
+from ..planning import Choice, Plan, lay_out
+from ..verdict.decoded import Decoded
 from .job import Job
-from .options import Options, parse_size
 from .pipeline import write_tensors
-from .planning import Choice, Plan, lay_out
 from .target import Target
-from .verdict.decoded import Decoded
 
 BRIEF = 30  # seconds; a layer that takes less would be timed mostly by the loading of its kernels
 

@@ -1,7 +1,7 @@
 """One output's tensors on their way to disk. A thread writes them while the next are computed."""
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -9,19 +9,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .checkpoint.journal import COPIES, Journal
-from .checkpoint.shards import ShardWriter
-from .checkpoint.source import is_sound
-from .devices import helper_thread
+from ..checkpoint.journal import COPIES, Journal
+from ..checkpoint.shards import ShardWriter
+from ..checkpoint.source import is_sound
+from ..devices import helper_thread
+from ..errors import BitpressError
+from ..formats.reader import QuantizedTensors
+from ..grids import Quantized
+from ..model.linears import Linear
+from ..model.siblings import matrix_name
+from ..planning import Plan
+from ..result import Verdict
+from ..team import ALONE, Team
 from .dump import Dump
-from .errors import BitpressError
-from .formats.reader import QuantizedTensors
-from .grids import Quantized
-from .model.linears import Linear
-from .model.siblings import matrix_name
-from .planning import Plan
-from .result import Verdict
-from .team import ALONE, Team
 
 WRITE_BYTES = 16 * 2**20  # of small tensors, handed to the thread together
 
@@ -55,7 +55,7 @@ class Target:
         """What no earlier run has finished."""
         self.resumed = len(plan.layers - self.pending)
         self.verdict: Verdict | None = None
-        self._thread = helper_thread(device)
+        self._thread, self._syncing = helper_thread(device), ThreadPoolExecutor(1)
         self._writing: list[Future[None]] = []
         self._committing: list[Future[None]] = []
         self._waiting: dict[str, Tensor] = {}
@@ -66,7 +66,8 @@ class Target:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        with self._thread:  # which finishes what it was given, so that an interrupted run keeps its last layer
+        # The threads finish what they were given, so that an interrupted run keeps its last layer.
+        with self._syncing, self._thread:
             if error is None:
                 self.close()
 
@@ -111,7 +112,8 @@ class Target:
             errors = torch.stack(list(record.errors.values())).tolist()
             record.errors = {name: round(error, 6) for name, error in zip(record.errors, errors, strict=True)}
         self._hand_over()
-        _wait(self._committing)
+        while self._committing and self._committing[0].done():
+            self._committing.pop(0).result()
         written = self._writing[-1]
 
         def note_down() -> None:
@@ -119,7 +121,7 @@ class Target:
             self._writer.sync()
             self._journal.record(layer, vars(record), part, parts)
 
-        self._committing.append(self._thread.submit(note_down))
+        self._committing.append(self._syncing.submit(note_down))
 
     def flush(self) -> None:
         if self._waiting:

@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import recipe as recipes
-from .checkpoint.card import model_card
-from .checkpoint.output import Output
-from .configs import write_configs
-from .errors import listing
+from .. import recipe as recipes
+from ..checkpoint.card import model_card
+from ..checkpoint.output import Output
+from ..configs import write_configs
+from ..errors import listing
+from ..result import Result
 from .job import Job, outcome
-from .result import Result
+from .report import write_report
 from .target import Target
-from .verdict.report import write_report
 
 WORST_LINEARS = 5
 

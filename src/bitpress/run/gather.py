@@ -10,11 +10,11 @@ from typing import TypeVar
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .model.linears import Linear, Slot
-from .model.share import Share
-from .model.stream import Forward, hidden_states
-from .model.watch import Watch
-from .stats import Accumulator, Needs, accumulator_bytes
+from ..model.linears import Linear, Slot
+from ..model.share import Share
+from ..model.stream import Forward, hidden_states
+from ..model.watch import Watch
+from ..stats import Accumulator, Needs, accumulator_bytes
 
 STARVED_BELOW = 1 / 8  # tokens for each input channel
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from .grids import CodebookGrid, Quantized
-from .model.linears import Linear
-from .schemes import Scheme
-from .team import Team
+from ..grids import CodebookGrid, Quantized
+from ..model.linears import Linear
+from ..schemes import Scheme
+from ..team import Team
 
 STEP = 64  # rows
 # In float32 operations. They are fixed rather than measured, so that a command gives the same bytes every time.

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .errors import BitpressError, gist
-from .grids import Quantized, in_either_half, storable
-from .model.linears import Linear
-from .model.stream import Call, hidden_states
-from .model.watch import Watch
-from .team import Team
+from ..errors import BitpressError, gist
+from ..grids import Quantized, in_either_half, storable
+from ..model.linears import Linear
+from ..model.stream import Call, hidden_states
+from ..model.watch import Watch
+from ..team import Team
 
 EPOCHS = 4
 HELD_OUT = 8  # one batch in so many

@@ -6,14 +6,14 @@ from typing import TypeVar
 
 import torch
 
-from .checkpoint.journal import COPIES
-from .checkpoint.source import read_ahead
-from .costs.memory import READ_BYTES
-from .heap import Heap
+from ..checkpoint.journal import COPIES
+from ..checkpoint.source import read_ahead
+from ..costs.memory import READ_BYTES
+from ..heap import Heap
+from ..methods.rtn import rtn
+from ..model.linears import Linear
+from ..model.skeleton import Skeleton
 from .job import Job
-from .methods.rtn import rtn
-from .model.linears import Linear
-from .model.skeleton import Skeleton
 from .solve import error_rows, framing, relative_error, with_input_factor
 from .target import Target
 

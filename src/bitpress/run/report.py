@@ -13,11 +13,11 @@ from .. import __version__
 from ..checkpoint.output import write_json
 from ..devices import CPU, peak_memory
 from ..display import size
-from ..job import Job
 from ..model.linears import Linear
 from ..model.siblings import in_any_expert
 from ..result import Result
-from ..target import Record, Target
+from .job import Job
+from .target import Record, Target
 
 VERSION = 1
 NAME = "bitpress_report"

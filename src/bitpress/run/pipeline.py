@@ -7,19 +7,19 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ..calibration import in_batches
+from ..checkpoint.source import read_ahead
+from ..heap import Heap
+from ..model.head import Unscorable
+from ..model.share import Share
+from ..model.spill import Spill
+from ..model.stream import Forward, move_on, paused
+from ..verdict.comparison import Comparison
+from ..verdict.decoded import Decoded
 from .block import BlockQuantizer, Streams
-from .calibration import in_batches
-from .checkpoint.source import read_ahead
 from .datafree import copy_unchanged, round_to_nearest
-from .heap import Heap
 from .job import Job
-from .model.head import Unscorable
-from .model.share import Share
-from .model.spill import Spill
-from .model.stream import Forward, move_on, paused
 from .target import Target
-from .verdict.comparison import Comparison
-from .verdict.decoded import Decoded
 
 PROBE_TOKENS = 16
 
@@ -52,7 +52,7 @@ class Pipeline:
         self._job, self._targets, self._heap = job, targets, Heap(job.budget.slack)
         self._pending = {index for target in targets for index in target.pending if index >= 0}
         self._last = max(self._pending, default=-1)
-        self._quantizer = BlockQuantizer(job, targets, self._advance)
+        self._quantizer = BlockQuantizer(job, targets, self._heap)
         held, runs_twice = job.calibration.held, targets[0].plan.runs_twice
         saved = [
             Decoded(job.skeleton, list(t.plan.schemes), t.saved, job.device) for t in targets if held or runs_twice
@@ -71,7 +71,9 @@ class Pipeline:
         with ExitStack() as stack:
             shares = [self._share(index) for index in range(depth)]
             blocks = stack.enter_context(read_ahead([one.read for one in shares], job.device, job.budget.reads_ahead))
-            streams = self._start(stack)
+            spill = stack.enter_context(Spill(job.budget.on_device, job.budget.on_host, job.budget.copies))
+            calibrating = stack.enter_context(ExitStack())
+            streams = self._start(calibrating, stack, spill)
             progress.phase("Quantizing", total=before[-1] + (job.timing.scoring() if comparison else 0))
             for index, share in enumerate(shares):
                 progress.layer(index, depth, before[index])
@@ -90,6 +92,7 @@ class Pipeline:
                 self._run_saved(share, streams.at(index))
                 self._heap.tidy()
             progress.reach(before[-1])
+            calibrating.close()
             self._judge()
 
     def _share(self, index: int) -> Share:
@@ -98,10 +101,10 @@ class Pipeline:
         everywhere = [linear for linear in plans[0].blocks[index] if all(linear in plan.schemes for plan in plans)]
         return Share(self._job.skeleton, index, [] if self._twin else everywhere, self._job.team, self._job.device)
 
-    def _start(self, stack: ExitStack) -> Streams:
-        """Take every batch to the first block."""
+    def _start(self, calibrating: ExitStack, judging: ExitStack, spill: Spill) -> Streams:
+        """Take every batch to the first block. The stacks are what ends their forward passes."""
         job, skeleton, plans = self._job, self._job.skeleton, [target.plan for target in self._targets]
-        size, budget = job.budget.batch_tokens, job.budget
+        size = job.budget.batch_tokens
         rows = [row.ids for row in job.calibration.rows] if self._pending else []
         openings = [[token] for token in job.calibration.opening_tokens if rows and not skeleton.scans_in_chunks]
         own = job.team.rows(rows)
@@ -112,13 +115,14 @@ class Pipeline:
 
         job.progress.phase("Embedding the calibration data", sum(map(len, every)))
         skeleton.prepare_to_run(job.device)
-        spill = stack.enter_context(Spill(budget.on_device, budget.on_host, budget.copies))
         if self._comparison:
-            self._comparison.start(stack, spill)
+            self._comparison.start(judging, spill)
 
         def start(part: list[Tensor]) -> list[Forward]:
             moved = [batch.to(job.device) for batch in part]
-            return stack.enter_context(paused(skeleton.model, skeleton.blocks, moved, spill, report=self._advance))
+            return calibrating.enter_context(
+                paused(skeleton.model, skeleton.blocks, moved, spill, report=self._advance)
+            )
 
         streams = Streams(*map(start, every))
         skeleton.release_embeddings()

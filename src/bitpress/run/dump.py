@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .errors import OptionError
-from .model.linears import Linear
+from ..errors import OptionError
+from ..model.linears import Linear
 
 
 def check_folder(folder: Path, out: Path, source: Path, resuming: bool) -> None:

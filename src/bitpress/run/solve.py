@@ -8,21 +8,21 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..grids import CodebookGrid, Grid, Quantized, storable
+from ..methods.aqlm import Search, aqlm
+from ..methods.gptq import Metric, aim_at_source, factorize, gptq
+from ..methods.rtn import frame_of, rtn
+from ..methods.smooth import importance
+from ..model.linears import Linear
+from ..model.share import Share
+from ..model.siblings import in_any_expert, matrix_name
+from ..planning import Plan
+from ..progress import by_share
+from ..schemes import Scheme
+from ..stats import Statistics
 from .division import own_rows, put_together
 from .gather import Group
-from .grids import CodebookGrid, Grid, Quantized, storable
-from .methods.aqlm import Search, aqlm
-from .methods.gptq import Metric, aim_at_source, factorize, gptq
-from .methods.rtn import frame_of, rtn
-from .methods.smooth import importance
-from .model.linears import Linear
-from .model.share import Share
-from .model.siblings import in_any_expert, matrix_name
-from .planning import Plan
-from .progress import by_share
-from .schemes import Scheme
 from .smoothing import Smoothing
-from .stats import Statistics
 
 Solved = Iterator[tuple[Linear, Quantized]]
 

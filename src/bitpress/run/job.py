@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from . import devices, engines
-from .calibration import Calibration
-from .checkpoint.source import Source
-from .costs.memory import Budget
-from .costs.timing import Timing
-from .costs.workload import Workload, measure_workload
-from .fitting import Fitting
-from .model.linears import Found, find_linears
-from .model.skeleton import Skeleton
-from .options import Options
-from .planning import Plan, choose, lay_out
-from .progress import Progress
-from .recipe import Recipe
-from .team import ALONE, Team
+from .. import devices, engines
+from ..calibration import Calibration
+from ..checkpoint.source import Source
+from ..costs.memory import Budget
+from ..costs.timing import Timing
+from ..costs.workload import Workload, measure_workload
+from ..fitting import Fitting
+from ..model.linears import Found, find_linears
+from ..model.skeleton import Skeleton
+from ..options import Options
+from ..planning import Plan, choose, lay_out
+from ..progress import Progress
+from ..recipe import Recipe
+from ..team import ALONE, Team
 
 
 def open_model(source: Source, options: Options, device: torch.device, to_run: bool = True) -> Skeleton:

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .errors import listing
+from ..errors import listing
+from ..grids import storable
+from ..methods.smooth import Reader, choose_factor
+from ..model.folds import Fold, Probe, bias_name, divide_norm
+from ..model.linears import Linear
+from ..model.share import Share
+from ..model.siblings import expert_number, in_any_expert, matrix_name
+from ..planning import Plan
 from .gather import Group
-from .grids import storable
-from .methods.smooth import Reader, choose_factor
-from .model.folds import Fold, Probe, bias_name, divide_norm
-from .model.linears import Linear
-from .model.share import Share
-from .model.siblings import expert_number, in_any_expert, matrix_name
-from .planning import Plan
 
 READERS = 8  # experts that a shared factor is judged on
 
