@@ -37,7 +37,8 @@ def main() -> None:
 
     rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
     dataset = Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]})
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16")
+    has_halves = torch.accelerator.is_available() or torch.cpu._is_avx512_bf16_supported()  # else ten times slower
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16" if has_halves else "float32")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     oneshot(

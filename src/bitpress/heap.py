@@ -6,6 +6,7 @@ import platform
 import psutil
 
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_ARENA_MAX = -8
 
 
 class Heap:
@@ -25,6 +26,12 @@ class Heap:
         self._lowest = min(self._lowest, resident)
         if resident > self._lowest + max(self._slack, reused):
             self._lowest = in_use()
+
+
+def use_one_arena() -> None:
+    """For the rest of the process. Otherwise threads get arenas of their own, whose ends `in_use` cannot return."""
+    if _LIBC:
+        _LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 def in_use() -> int:

@@ -15,6 +15,7 @@ from ..checkpoint.source import Source
 from ..costs.memory import Caps, room_for_activations
 from ..errors import BitpressError, OptionError, reporting_disk_errors
 from ..formats.reader import QuantizedCheckpoint, is_quantized
+from ..heap import use_one_arena
 from ..model.linears import find_linears
 from ..model.skeleton import Skeleton
 from ..options import EVAL_OPTIONS, Options, StrPath
@@ -35,6 +36,8 @@ def evaluate(
     chosen = only(EVAL_OPTIONS, {"samples": SAMPLES} | options)
     if protocol not in (None, "wikitext"):
         raise OptionError(f"--protocol is {protocol!r}; the only one is wikitext.")
+    if chosen.max_memory:
+        use_one_arena()
     with reporting_disk_errors("TMPDIR"), Progress(chosen.log_level, chosen.progress) as progress:
         device = devices.choose(chosen.device)
         progress.phase("Reading the models")

@@ -26,6 +26,7 @@ from ..costs.rates import measure_rates
 from ..costs.timing import Timing
 from ..display import duration, size
 from ..errors import BitpressError, QualityError, reporting_disk_errors
+from ..heap import use_one_arena
 from ..options import Options, StrPath, parse_size
 from ..planning import Plan
 from ..progress import Progress
@@ -64,6 +65,8 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
     """
     began, folder = time.monotonic(), Path(out).expanduser()
     chosen, wanted = recipes.resolve(options)
+    if chosen.max_memory:
+        use_one_arena()
     theirs = {name: value for name, value in options.items() if name not in ("data", "progress", "workers")}
     with reporting_disk_errors(folder), joined(chosen, partial(_work, model, out, theirs)) as (team, device):
         with Progress(chosen.log_level, chosen.progress) if team.leads else Progress() as progress:
