@@ -125,6 +125,12 @@ def test_a_fault_that_only_the_source_shows(llama, run, method, plant, found):
     assert faults(out, source=llama)[0].startswith(found)
 
 
+def test_a_row_that_gptq_has_moved_far_is_no_fault(llama, run):
+    out = run(llama, method="rtn").out
+    edit_tensors(out, lambda t: t[f"{DOWN}.weight_packed"][5].fill_(0x0F0F0F0F))  # every weight at an end of its grid
+    assert faults(out, source=llama) == []
+
+
 def test_lost_files(own_llama, run):
     (own_llama / "chat_template.jinja").write_text("{{ messages }}")
     (own_llama / "LICENSE").write_text("Be kind.")

@@ -80,13 +80,16 @@ def far_outputs(model: Decoded, rows: HeldOut, rough_inputs: bool, progress: Pro
 
 def _fit(source: Tensor, found: Tensor, limit: float) -> _Fit:
     products, squares, rows = source * found, source.square(), torch.ones(len(source))
+    found_peaks = found.abs().amax(1)
     for _ in range(3):
         columns = (rows @ products / (rows.square() @ squares)).nan_to_num(1, 1, 1)
         rows = (products @ columns / (squares @ columns.square())).nan_to_num(1, 1, 1)
 
     def error(wanted: Tensor) -> float:
-        misses, sizes = (found - wanted).norm(dim=1), wanted.norm(dim=1)
-        worst = (misses / (sizes + sizes.median() / 4)).max() / ROW_ALLOWANCE
+        misses, sizes, peaks = (found - wanted).norm(dim=1), wanted.norm(dim=1), wanted.abs().amax(1)
+        # Plain GPTQ can move a whole row to make up for one weight, but only on its grid, so its peak does not grow.
+        grown = (found_peaks - peaks) / (peaks + peaks.median() / 4)
+        worst = torch.minimum(misses / (sizes + sizes.median() / 4), grown).max() / ROW_ALLOWANCE
         return torch.maximum(misses.norm() / sizes.norm(), worst).nan_to_num(0).item() / limit
 
     least, low, middle, high = columns.abs().quantile(torch.tensor([0, 0.02, 0.5, 0.98]))
