@@ -1,5 +1,6 @@
 """Post-training quantization of large language models, one layer at a time."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,12 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # torch takes seconds to import, which `bitpress --help` should not pay.
-    if name in __all__:
+    if name not in __all__:
+        raise AttributeError(f"module 'bitpress' has no attribute {name!r}")
+    collecting = gc.isenabled()
+    gc.disable()  # the imports make a million objects that never die, and searching them for garbage costs a second
+    try:
         return getattr(import_module(f".commands.{name}", __name__), name)
-    raise AttributeError(f"module 'bitpress' has no attribute {name!r}")
+    finally:
+        if collecting:
+            gc.enable()

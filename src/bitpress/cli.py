@@ -203,7 +203,7 @@ def _reporting(options: dict[str, Any]) -> Iterator[None]:
 
 
 def _import(function: str) -> Callable[..., Any]:
-    # The imports make a million objects that never die. Searching them for garbage costs a second.
+    # The process is ours, so what the imports make can be kept out of every later collection too.
     gc.disable()
     imported = getattr(import_module(__package__), function)
     gc.freeze()

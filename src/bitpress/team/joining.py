@@ -1,5 +1,6 @@
 """Makes the team: from workers that we start, or from the process group that this process is already in."""
 
+import gc
 import os
 import pickle
 import socket
@@ -114,7 +115,7 @@ def _workers(options: Options, work: Callable[[], object]) -> Iterator[Children]
 
 @contextmanager
 def _child(environment: Mapping[str, str], orders: object) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
+    command = [sys.executable, "-P", "-c", f"import gc; gc.disable(); from {__name__} import serve; serve()"]
     # In a session of its own, so that Ctrl-C reaches the first rank alone, which then stops the others.
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
@@ -133,6 +134,8 @@ def _child(environment: Mapping[str, str], orders: object) -> Iterator[subproces
 def serve() -> None:
     """A worker's whole life. It ends when its parent does, so that nothing writes once the output's lock is free."""
     meeting, rank, size, device, work = pickle.load(sys.stdin.buffer)
+    gc.freeze()  # as in the command: the imports leave no garbage, and looking for some costs a second
+    gc.enable()
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
     os.write(1, b".")
     os.dup2(2, 1)
