@@ -11,16 +11,22 @@ from tiny import make_tokenizer, save_model, token_rows
 import bitpress
 from bitpress.commands import quantize
 from bitpress.costs.memory import budget_for
+from bitpress.devices import using_threads
 from bitpress.run.target import Target
 
 transformers.logging.disable_progress_bar()
 
 
 def pytest_configure():
-    """Test processes that each took every core would spin against one another. Their children inherit this."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the test processes, which would spin against each other
+
+
+@pytest.fixture(scope="session", autouse=True)
+def a_share_of_the_cores():
     threads = max(torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1)
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-    torch.set_num_threads(threads)
+    os.environ["OMP_NUM_THREADS"] = str(threads)  # for commands that the tests start
+    with using_threads(threads):
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -8,6 +8,7 @@ from importlib import import_module
 import pytest
 import torch
 
+from bitpress.devices import using_threads
 from bitpress.grids import Fp8Grid, IntGrid
 from bitpress.grids.levels import E2M1, E4M3, Whole
 from bitpress.grids.normal import NF4
@@ -24,6 +25,12 @@ TARGETS = (
 SHAPES = [(1, 32, 64), (2, 24, 70), (1, 128, 5)]
 GRIDS = [IntGrid(-1, 4), IntGrid(-1, 2, signed_scales=True), IntGrid(-1, 3, symmetric=False), Fp8Grid(-1)]
 LEVELS = [Whole(4), E4M3, E2M1, NF4]
+
+
+@pytest.fixture(autouse=True)
+def several_threads():
+    with using_threads(2):
+        yield
 
 
 @pytest.fixture(params=TARGETS, ids="-on-".join)

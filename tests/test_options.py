@@ -132,6 +132,14 @@ def test_a_stopped_run_leaves_no_model_and_carries_on(tmp_path, run, stop):
     load_quantized(result.out)
 
 
+def test_the_kernels_leave_torch_the_threads_that_it_was_given(llama, run, tmp_path):
+    program = (
+        "import bitpress as b, sys, torch; b.convert(*sys.argv[1:], format='gptq'); print(torch.get_num_threads())"
+    )
+    command = [sys.executable, "-c", program, run(llama, method="rtn").out, tmp_path / "converted"]
+    assert subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True) == "1\n"
+
+
 def test_help_imports_no_torch():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "bitpress", "--help"], capture_output=True, text=True

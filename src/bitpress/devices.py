@@ -110,7 +110,7 @@ def helper_thread(device: torch.device) -> ThreadPoolExecutor:
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """For torch and for the kernels, which would otherwise take every core whatever torch was told."""
+    """For torch and for the kernels. Those would otherwise take every core, and on starting make torch do so too."""
     import numba
 
     before = torch.get_num_threads(), numba.get_num_threads()

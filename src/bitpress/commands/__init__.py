@@ -1,11 +1,18 @@
 """One module for each command. Its public function is the command's twin in Python."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, ParamSpec
 
-from ..errors import OptionError, listing
+import torch
+
+from ..devices import using_threads
+from ..errors import OptionError, listing, reporting_disk_errors
+from ..heap import use_one_arena
 from ..options import Options
+from ..progress import Progress
 
 P = ParamSpec("P")
 
@@ -17,6 +24,19 @@ def show_options(function: Callable[..., object], options: Callable[P, Options])
     keywords = inspect.signature(options).parameters.values()
     function.__signature__ = signature.replace(parameters=[*own, *keywords])  # type: ignore[attr-defined]
     return function
+
+
+@contextmanager
+def running(options: Options, disk: Path | str) -> Iterator[Progress]:
+    """Around a command that runs on one rank. `disk` is the place to blame for a full one."""
+    if options.max_memory:
+        use_one_arena()
+    with (
+        reporting_disk_errors(disk),
+        using_threads(torch.get_num_threads()),
+        Progress(options.log_level, options.progress) as progress,
+    ):
+        yield progress
 
 
 def only(names: Collection[str], given: Mapping[str, Any]) -> Options:

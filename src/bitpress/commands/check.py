@@ -14,7 +14,7 @@ from ..calibration.tokens import Encoder, NoTokenizer
 from ..checkpoint.location import locate
 from ..checkpoint.source import Source
 from ..devices import CPU
-from ..errors import BitpressError, OptionError, gist, listing, reporting_disk_errors
+from ..errors import BitpressError, OptionError, gist, listing
 from ..formats.reader import MALFORMED, QuantizedCheckpoint, Unsupported
 from ..model.linears import find_linears
 from ..model.outline import Outline
@@ -25,7 +25,7 @@ from ..progress import Progress
 from ..result import Audit, Finding
 from ..run.job import open_model
 from ..verdict.decoded import Decoded
-from . import only
+from . import only, running
 
 ROWS, LENGTH = 2, 192  # that each block's outputs are compared on
 
@@ -36,7 +36,7 @@ def check(checkpoint: StrPath, *, source: StrPath | None = None, **options: Any)
     serving = engines.Serving.of(chosen)
     if serving.engine is None and (chosen.gpu or chosen.tp or chosen.ep):
         raise OptionError("--gpu, --tp and --ep are about an engine. Name it with --engine.")
-    with reporting_disk_errors("the hub's cache"), Progress(chosen.log_level, chosen.progress) as progress:
+    with running(chosen, "the hub's cache") as progress:
         progress.phase("Reading the checkpoint")
         location, original = (
             locate(checkpoint, chosen.revision),

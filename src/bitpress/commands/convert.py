@@ -17,7 +17,7 @@ from ..checkpoint.location import locate
 from ..checkpoint.output import claim
 from ..checkpoint.shards import ShardWriter
 from ..configs import write_configs
-from ..errors import BitpressError, OptionError, reporting_disk_errors
+from ..errors import BitpressError, OptionError
 from ..formats import FORMATS, Contents, Format, check_contents
 from ..formats.reader import QuantizedCheckpoint
 from ..grids import IntGrid, Quantized
@@ -27,14 +27,14 @@ from ..options import CONVERT_OPTIONS, FormatName, StrPath, parse_size
 from ..progress import Progress
 from ..result import Converted
 from ..schemes import Scheme
-from . import only
+from . import only, running
 
 
 def convert(checkpoint: StrPath, out: StrPath, *, format: FormatName, **options: Any) -> Converted:
     """Repack a quantized `checkpoint`, a hub id or a folder, in another format. Nothing is rounded again."""
     began, folder = time.monotonic(), Path(out).expanduser()
     chosen = only(("format", *CONVERT_OPTIONS), options | {"format": format})
-    with reporting_disk_errors(folder), Progress(chosen.log_level, chosen.progress) as progress:
+    with running(chosen, folder) as progress:
         progress.phase("Reading the checkpoint")
         location = locate(checkpoint, chosen.revision)
         with claim(folder, location.folder) as output:

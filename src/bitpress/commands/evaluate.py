@@ -13,9 +13,8 @@ from ..calibration.tokens import Encoder
 from ..checkpoint.location import locate
 from ..checkpoint.source import Source
 from ..costs.memory import Caps, room_for_activations
-from ..errors import BitpressError, OptionError, reporting_disk_errors
+from ..errors import BitpressError, OptionError
 from ..formats.reader import QuantizedCheckpoint, is_quantized
-from ..heap import use_one_arena
 from ..model.linears import find_linears
 from ..model.skeleton import Skeleton
 from ..options import EVAL_OPTIONS, Options, StrPath
@@ -24,7 +23,7 @@ from ..result import Evaluation
 from ..run.job import open_model
 from ..verdict.comparison import Comparison
 from ..verdict.decoded import Decoded
-from . import only
+from . import only, running
 
 SAMPLES = 16
 
@@ -36,9 +35,7 @@ def evaluate(
     chosen = only(EVAL_OPTIONS, {"samples": SAMPLES} | options)
     if protocol not in (None, "wikitext"):
         raise OptionError(f"--protocol is {protocol!r}; the only one is wikitext.")
-    if chosen.max_memory:
-        use_one_arena()
-    with reporting_disk_errors("TMPDIR"), Progress(chosen.log_level, chosen.progress) as progress:
+    with running(chosen, "TMPDIR") as progress:
         device = devices.choose(chosen.device)
         progress.phase("Reading the models")
         skeleton = open_model(Source(locate(source, chosen.revision)), chosen, device)

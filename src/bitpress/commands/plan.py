@@ -17,14 +17,14 @@ from ..costs.memory import GPU_SHARE, Budget, Caps, CapTooLow, budget_for
 from ..costs.rates import data_sheet_rates, measure_rates
 from ..costs.timing import Timing
 from ..costs.workload import Workload
-from ..errors import OptionError, reporting_disk_errors
+from ..errors import OptionError
 from ..model.outline import Outline
 from ..options import Options, StrPath, parse_size
 from ..progress import Progress
 from ..result import Forecast
 from ..run.job import Job, Planner, outcome
 from ..run.trial import run_trial
-from . import P, show_options
+from . import P, running, show_options
 
 CAREFULLY = 0.1  # seconds for each of the machine's rates
 
@@ -51,7 +51,7 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
     serving, ranks = engines.Serving.of(chosen), chosen.workers or 1
     if trial and ranks > 1:
         raise OptionError("--trial runs on one rank. Leave out --workers.")
-    with reporting_disk_errors("TMPDIR"), Progress(chosen.log_level, chosen.progress) as progress:
+    with running(chosen, "TMPDIR") as progress:
         device = devices.choose(chosen.device)
         progress.phase("Reading the model")
         source = _source(replace(locate(model, chosen.revision), downloads=trial), chosen, progress)
