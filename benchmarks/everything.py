@@ -16,9 +16,9 @@ from floor import disk_rate, floor
 from measure import BITPRESS, COMMAND, Cost, flags, measure, random_model, random_rows
 
 API = "import bitpress, json, sys; getattr(bitpress, sys.argv[1])(*json.loads(sys.argv[2]), **json.loads(sys.argv[3]))"
-BASE = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_hidden_layers": 6}
+BASE = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_hidden_layers": 4}
 BASE |= {"num_key_value_heads": 4, "vocab_size": 32000, "max_position_embeddings": 2048}
-EXPERTS = {"num_experts": 24, "num_experts_per_tok": 4, "moe_intermediate_size": 512, "num_hidden_layers": 4}
+EXPERTS = {"num_experts": 24, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
 USUAL = [512] * 48
 INPUTS = {
     "base": ("qwen2", BASE, USUAL),
