@@ -69,15 +69,22 @@ def test_best_effort_on_ragged_rows(kind, dtype, tmp_path, run):
     )  # aimed off the source's weights
 
 
-def test_more_effort_gives_less_error(tmp_path, run):
-    source = save_model(tmp_path / "source", initializer_range=0.08)
-    rows, wanted = token_rows(48, 128), logits(CAUSAL.from_pretrained(source))
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("llama", {}), ("granite", {"residual_multiplier": 0.1}), ("gemma2", {}), ("olmo2", {}), ("gpt_neox", {})],
+    ids=["plain", "multiplier", "norm after", "norm after only", "parallel"],
+)
+def test_more_effort_gives_less_error(kind, changes, tmp_path, run):
+    source = save_model(tmp_path / "source", kind, initializer_range=0.08, **changes)
+    rows, unseen = token_rows(48, 128), token_rows(16, 128, seed=1)
+    wanted = CAUSAL.from_pretrained(source)(unseen).logits
     outputs = [
         run(source, method="rtn"),
         *(run(source, data=rows, method="gptq", effort=e) for e in ("balanced", "best")),
     ]
-    nearest, balanced, best = (relative_error(logits(load_quantized(result.out)), wanted) for result in outputs)
-    assert best < balanced < nearest
+    nearest, balanced, best = (relative_error(load_quantized(one.out)(unseen).logits, wanted) for one in outputs)
+    assert best < 0.99 * balanced
+    assert balanced < nearest
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "llama4_text"])

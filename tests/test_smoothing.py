@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 from tiny import load_quantized, logits, make_model, read_tensors, relative_error, save_model, token_rows, weight_bytes
 
 from bitpress import OptionError
-from bitpress.model.folds import Probe, divide_norm
+from bitpress.model.folds import divide_norm, holds
+from bitpress.run import smoothing
 
 CAUSAL = transformers.AutoModelForCausalLM
 ALL = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
@@ -110,9 +111,9 @@ def test_a_norm_reports_what_it_divides_by_once_rounded():
 
 
 def test_a_fold_that_fails_its_check_is_left_out_aloud(llama, run, monkeypatch):
-    plain, holds = run(llama, scheme="w8a8", method="rtn"), Probe.holds
+    plain = run(llama, scheme="w8a8", method="rtn")
     powers_of_two_only = lambda self, fold, factor: holds(self, fold, factor) and not factor.log2().frac().any()  # noqa: E731
-    monkeypatch.setattr(Probe, "holds", powers_of_two_only)
+    monkeypatch.setattr(smoothing, "holds", powers_of_two_only)
     result = run(llama, scheme="w8a8", method="smoothquant", alpha=0.5)
     assert sum("input_layernorm" in note and "left out" in note for note in result.notes) == 2
     assert weight_bytes(result.out) == weight_bytes(plain.out)

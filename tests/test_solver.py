@@ -3,7 +3,7 @@ import torch
 from properties import GRIDS, correlated, statistics
 
 from bitpress.grids import IntGrid
-from bitpress.methods.gptq import aim_at_source, factorize, gptq
+from bitpress.methods.gptq import AIM, aim_at_source, factorize, gptq
 from bitpress.methods.rtn import frame_of, rtn
 from bitpress.stats import Accumulator, Needs, Statistics
 
@@ -103,15 +103,16 @@ def test_two_bit_errors_do_not_lean_one_way():
     assert error.mean().abs() < 0.05 * error.std()
 
 
-def test_aiming_makes_up_for_a_drifted_input():
+@pytest.mark.parametrize("kind", ["drift", "pull"])
+def test_aiming_makes_up_for_a_drifted_input(kind):
     source, weight = correlated(8000), torch.randn(1, 16, 256)
     drifted, sums = 0.8 * source, Accumulator(256, CPU, Needs(ranges=True))
     sums.add(drifted)
-    sums.add_drift(drifted, source)
+    sums.add_miss(kind, drifted, source - drifted if kind == "drift" else (source - drifted) @ weight[0].T)
     inputs = sums.statistics(keep=False)
-    aimed = aim_at_source(weight, inputs.drift, factorize(inputs, GRID))
+    aimed = aim_at_source(weight, inputs, factorize(inputs, GRID))
     before, after = ((drifted @ matrix[0].T - source @ weight[0].T).norm() for matrix in (weight, aimed))
-    assert after < 0.6 * before
+    assert (1 - AIM) * before < after < (1 - 0.8 * AIM) * before  # damping holds it back a little
 
 
 def test_openings_reach_the_peaks_but_cannot_drown_out_the_text():

@@ -3,8 +3,10 @@
 With `X [token, in]` as the input, the output error of any weight change `E` is `tr(E XᵀX Eᵀ)`.
 """
 
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -53,6 +55,8 @@ class Statistics:
     """`[batch]`."""
     drift: Tensor | None = None
     """`(S - X)ᵀX`, when `X` comes from the quantized model and `S` from the source."""
+    pull: Tensor | None = None
+    """`DᵀX`, `[batch, out, in]`, where `D` is what the output has to gain. A drift pulls with `D = (S - X) Wᵀ`."""
 
     def divided(self, factor: Tensor | None, *, in_place: bool) -> "Statistics":
         """Those of `X / factor`. The solver overwrites them, so unless `in_place` they are a copy."""
@@ -60,15 +64,15 @@ class Statistics:
         if factor is None:
             return replace(self, gram=gram)
         drift = None if self.drift is None else self.drift / factor / factor[:, None]
-        return Statistics(gram.div_(factor).div_(factor[:, None]), self.total / factor, self.tokens, drift)
+        pull = None if self.pull is None else self.pull / factor
+        return Statistics(gram.div_(factor).div_(factor[:, None]), self.total / factor, self.tokens, drift, pull)
 
     @staticmethod
     def join(parts: Sequence["Statistics"]) -> "Statistics":
+        """One with a `drift` or a `pull` comes alone."""
         if len(parts) == 1:
             return parts[0]
-        gram, total, tokens = (torch.cat(x) for x in zip(*((p.gram, p.total, p.tokens) for p in parts), strict=True))
-        drifts = [part.drift for part in parts if part.drift is not None]
-        return Statistics(gram, total, tokens, torch.cat(drifts) if drifts else None)
+        return Statistics(*map(torch.cat, zip(*((p.gram, p.total, p.tokens) for p in parts), strict=True)))
 
 
 def accumulator_bytes(width: int, tokens: float, device: torch.device) -> float:
@@ -96,7 +100,7 @@ class Accumulator:
         self._waiting: list[Tensor] = []
         self._firsts: list[Tensor] = []
         self._sums: tuple[Tensor, Tensor] | None = None
-        self._drift: Tensor | None = None
+        self.misses: dict[str, Tensor] = {}
 
     def add(self, rows: Tensor, length: int | None = None, openings: bool = False) -> None:
         """`rows` is `[token, in]`. If they are whole sequences, one after another, `length` is that of each.
@@ -126,13 +130,15 @@ class Accumulator:
                 self._waiting.append(part)
                 self._flush()
 
-    def add_drift(self, rows: Tensor, source_rows: Tensor) -> None:
+    def add_miss(self, kind: Literal["drift", "pull"], rows: Tensor, miss: Tensor) -> None:
+        """`miss` is what these `rows` should gain, or for a pull, their outputs."""
         fast = fast_float(self.device)
-        product = (source_rows - rows).to(fast).T @ rows.to(fast)
-        self._drift = product.float() if self._drift is None else self._drift.add_(product)
+        product = miss.to(fast).T @ rows.to(fast)
+        self.misses[kind] = self.misses[kind].add_(product) if kind in self.misses else product.float()
 
     def is_finite(self) -> bool:
-        parts = [self._peaks, self._sizes, *self._waiting, *([self._sums[0].diagonal()] if self._sums else [])]
+        parts = [self._peaks, self._sizes, *self._waiting, *self.misses.values()]
+        parts += [self._sums[0].diagonal()] if self._sums else []
         parts += [self._statistics.gram[0].diagonal()] if self._statistics else []
         return bool(torch.stack([part.sum(dtype=torch.float32) for part in parts]).isfinite().all())
 
@@ -150,18 +156,17 @@ class Accumulator:
         if team.size == 1:
             return
         small = (self._peaks, self._sizes, self._sample[:: team.size], self.glimpse)
-        every = team.gather((self.tokens, self._sampled, self._drift is not None, *(part.cpu() for part in small)))
-        tokens, sampled, drifts, peaks, sizes, samples, glimpses = zip(*every, strict=True)
+        shapes = {kind: sums.shape for kind, sums in self.misses.items()}
+        every = team.gather((self.tokens, self._sampled, shapes, *(part.cpu() for part in small)))
+        tokens, sampled, missed, peaks, sizes, samples, glimpses = zip(*every, strict=True)
         self.tokens, self._sampled = sum(tokens), sum(sampled)
         self._peaks, self._sizes = torch.stack(peaks).amax(0).to(self.device), torch.stack(sizes).sum(0).to(self.device)
         self._sample, self.glimpse = (
             torch.cat(samples).to(self.device),
             torch.cat(glimpses)[:GLIMPSE_ROWS].to(self.device),
         )
-        if any(drifts):
-            self._drift = team.add_up(
-                self._peaks.new_zeros(self.width, self.width) if self._drift is None else self._drift
-            )
+        for kind, shape in ChainMap(*missed).items():
+            self.misses[kind] = team.add_up(self.misses.get(kind, self._peaks.new_zeros(shape)))
         if self.needs.gram:
             self._statistics = self._finish(team)
 
@@ -177,9 +182,9 @@ class Accumulator:
         for down, across in strips(self.width):
             team.add_up(gram[down, across])
             gram[down.stop :, down] = gram[down, down.stop :].T
-        drift = None if self._drift is None else self._drift[None]
-        self._sums, self._drift, self._firsts = None, None, []
-        return Statistics(gram[None], total[None], total.new_full((1,), self.tokens), drift)
+        misses = {kind: sums[None] for kind, sums in self.misses.items()}
+        self._sums, self._firsts = None, []
+        return Statistics(gram[None], total[None], total.new_full((1,), self.tokens), **misses)
 
     def _flush(self) -> None:
         if self._waiting:

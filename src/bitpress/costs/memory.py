@@ -136,7 +136,7 @@ def _rung(rung: int, work: Workload, caps: Caps, device: torch.device) -> Budget
         solver=(32 * MB if device == CPU else cap // 32) >> halvings,  # a CPU gains little from a large batch
         slack=(256 * MB if work.calibrates else 3 * READ_BYTES) if rung == 0 else 32 * MB,
         reads_ahead=rung < 3,
-        copies=2 + any(plan.tunes for plan in work.plans),
+        copies=2 + work.runs_twice,
     )
 
 
@@ -169,7 +169,7 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
     least = sum(needed for needed, _ in each)
     statistics = max(least, min(sum(needed * copies for needed, copies in each), budget.statistics))
     if work.runs_twice:
-        statistics = 2 * statistics + layer.weights * (work.working + (24 if work.plans[0].tunes else 1))
+        statistics += layer.weights * (work.working + (24 if work.plans[0].tunes else 1))
 
     running = _running(work, layer, budget) + layer.weights * (device == CPU)  # also in int8
     alone = [(SOLVER_BYTES * m.size + 2 * m.inputs**2, m.copies) for m in solved]

@@ -105,9 +105,8 @@ class Timing:
         )
         shares = min(math.ceil(needed / self._room), max((m.copies for m in layer.matrices), default=1))
         gather += max(shares - 1, 0) * run
-        smooths = any(scheme.smoothing for _, scheme in solved)
-        if work.runs_twice and solved:  # both models run once for each of three stages, and the drift is summed
-            run, gather = 2 * run, 3 * run + 4 * gather + smooths * (run + gather)
+        if work.runs_twice and solved:  # the quantized model runs before the outlet is solved, and again after
+            run, gather = 2 * run, run + 1.5 * gather
         decoding = self._seconds(passed=DECODE_BYTES * layer.weights, calls=60 * sum(m.copies for m in layer.matrices))
         judging = self._forward(layer, work.held, rates.half)
         return Seconds(

@@ -22,7 +22,7 @@ from ..stats import Statistics
 
 BLOCK = 128  # inputs rounded by one kernel call
 SHRINKAGE = 0.55
-AIM = 0.5  # how far `aim_at_source` goes; the whole way overfits the calibration data
+AIM = 0.4  # how far `aim_at_source` goes; the whole way overfits the calibration data
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,16 @@ def factorize(inputs: Statistics, grid: Grid) -> Metric:
     return Metric(order, upper, failed, gram)
 
 
-def aim_at_source(weight: Tensor, drift: Tensor, metric: Metric) -> Tensor:
-    """Move `W` toward the matrix that best gives the source's outputs from the quantized model's inputs."""
-    weight = weight.float()
-    pull = _rows((weight @ drift).mT, metric.order)
-    pull = torch.linalg.solve_triangular(metric.upper.mT, pull, upper=False)
-    shift = torch.linalg.solve_triangular(metric.upper, pull, upper=True)
+def aim_at_source(weight: Tensor, inputs: Statistics, metric: Metric, rows: slice = slice(None)) -> Tensor:
+    """Move `W` toward `W + DᵀX H⁻¹`, which best adds `D` to its outputs. `weight` is these `rows` of it."""
+    if inputs.drift is not None:
+        pull = weight.float() @ inputs.drift
+    elif inputs.pull is not None:
+        pull = inputs.pull[:, rows]
+    else:
+        return weight
+    half = torch.linalg.solve_triangular(metric.upper.mT, _rows(pull.mT, metric.order), upper=False)
+    shift = torch.linalg.solve_triangular(metric.upper, half, upper=True)
     return weight + AIM * _rows(shift, metric.order.argsort(1)).mT
 
 

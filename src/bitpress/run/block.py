@@ -1,6 +1,6 @@
 """One loaded block's turn: gather its statistics, smooth, solve, and hand the weights to the outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,10 +8,13 @@ from torch import Tensor
 
 from ..devices import cpu_has_fast_int8
 from ..errors import BitpressError, listing
-from ..grids import WHOLE, Fp8Grid
+from ..grids import WHOLE, Fp8Grid, Quantized
 from ..heap import Heap
 from ..model.cache import Peaks, caching_with
-from ..model.folds import Fold, Probe
+from ..model.ends import Ends, find_ends
+from ..model.folds import Fold, confirms, find_folds
+from ..model.linears import Linear
+from ..model.probe import Probe
 from ..model.share import Share
 from ..model.stream import Forward, move_on, waiting_at
 from ..planning import Plan
@@ -23,6 +26,7 @@ from .smoothing import Smoothing
 from .solve import Solver
 from .target import Target
 from .tuning import Tuning
+from .twins import Twins
 
 
 class Streams(NamedTuple):
@@ -51,7 +55,7 @@ class BlockQuantizer:
         step("smoothing")
         with share.alone():
             probe = self._probe(share, streams)
-            folds = list(filter(probe.confirms, self._folds_of(probe))) if probe else []
+            folds = [fold for fold in self._folds_of(probe) if confirms(probe, fold)] if probe else []
         confirmed = share.team.gather({(fold.producer, fold.consumers) for fold in folds})
         folds = [fold for fold in folds if all((fold.producer, fold.consumers) in one for one in confirmed)]
         solvers = {target: self._solver(share, target.plan, probe, folds) for target in targets}
@@ -61,9 +65,11 @@ class BlockQuantizer:
         with caching_with(skeleton.model, caches):
             if targets[0].plan.runs_twice:
                 ((target, solver),) = solvers.items()
-                tuned = self._solve_beside_source(share, target, solver, streams)
+                tuned = self._solve_beside_source(share, target, solver, probe, streams)
             else:
-                for groups in map(self._checked, self._gathering(share).from_source(streams.sources)):
+                seconds = self._job.timing.layer(index)
+                gathering = self._gathering(share, self._reporter(seconds.run + seconds.gather))
+                for groups in map(self._checked, gathering.from_source(streams.sources)):
                     for target, solver in solvers.items():
                         step("smoothing")
                         solver.smoothing.choose(groups)
@@ -86,35 +92,56 @@ class BlockQuantizer:
             if any(share.index in one.plan.layers for one in self._targets) and (probe := self._probe(share, streams)):
                 self._folds_of(probe)
             move_on(streams.probes, share.block)
-        self._gathering(share, gathers=False).pass_through(streams.sources)
+        self._gathering(share, self._reporter(self._job.timing.layer(share.index).run)).pass_through(streams.sources)
 
-    def _solve_beside_source(self, share: Share, target: Target, solver: Solver, streams: Streams) -> dict[str, Tensor]:
+    def _solve_beside_source(
+        self, share: Share, target: Target, solver: Solver, probe: Probe | None, streams: Streams
+    ) -> dict[str, Tensor]:
         """The best effort, for which the quantized model runs too. Returns the source tensors that were tuned."""
         skeleton, plan, smoothing, step = self._skeleton, target.plan, solver.smoothing, self._job.progress.step
-        gathering, (sources, twins, _) = self._gathering(share), streams
-        if plan.smooths:  # all factors are needed before the first linear is solved
-            for groups in map(self._checked, gathering.preview(sources)):
-                smoothing.choose(groups)
-        gathering.outputs, solved = {} if plan.tunes else None, {}
-        for groups in map(self._checked, gathering.from_both(sources, twins)):
+        (inlet, outlet, gains), (sources, twins, _) = self._ends(share, plan, probe), streams
+        seconds = self._job.timing.layer(share.index)
+        gathering = self._gathering(share, half := self._reporter((seconds.run + seconds.gather) / 2))
+        gathering.outputs, gathering.ranges_only = {}, {end.slot for end in (inlet, outlet) if end}
+        quantized = Twins(share, plan.blocks[share.index], plan.needs, twins, sources)
+        solved: dict[Linear, Quantized] = {}
+
+        def solve(groups: list[Group]) -> None:
             step("solving")
-            self._observe(target, smoothing, groups)
+            self._observe(target, smoothing, self._checked(groups))
             for linear, solved[linear] in solver.solve(groups, last=True):
-                gathering.adopt(linear, smoothing.undo(linear, solved[linear].dequantize()))
+                quantized.adopt(linear, smoothing.undo(linear, solved[linear].dequantize()))
             step("gathering")
 
+        drifted = {inlet.slot: quantized.at_inlet(inlet)} if inlet else {}
+        for groups in map(self._checked, gathering.from_source(sources)):
+            smoothing.choose(groups)
+            groups = [Group(group.linears, drifted.get(group.slot, group.inputs)) for group in groups]
+            solve([group for group in groups if group.inputs.needs.gram])
+        if outlet and gains is not None:
+            solve([quantized.at_outlet(outlet, gains, gathering.outputs, half)])
+
         tuned = {}
-        if gathering.outputs is not None:
+        if plan.tunes:
             step("tuning")
             norms = {} if plan.smooths else self._norms(share.index, plan)  # a smoothed norm has to match its factor
             tuning = Tuning(skeleton.model, share.block, solved, smoothing.undo, list(norms))
             pairs = zip(twins, sources, strict=True)
             examples = [(twin.call, gathering.outputs[one]) for twin, one in pairs if twin.call and twin.length > 1]
-            tuning.run(examples, share.team, by_share(self._advance, self._job.timing.layer(share.index).tune))
+            tuning.run(examples, share.team, by_share(self._advance, seconds.tune))
             solved, tuned = tuning.weights(), {norms[name]: values for name, values in tuning.norms().items()}
         for linear in filter(share.writes, solved):
             target.put(linear, solved[linear])
         return tuned
+
+    def _ends(self, share: Share, plan: Plan, probe: Probe | None) -> Ends:
+        """Experts are none, as the two models may route a token to different ones."""
+        linears = {
+            self._skeleton.in_block(linear.parameter): linear
+            for linear in plan.blocks[share.index]
+            if plan.schemes[linear].makes_up_for_errors and not (linear.is_expert or linear.rearranged)
+        }
+        return find_ends(probe, linears) if probe else Ends()
 
     def _norms(self, index: int, plan: Plan) -> dict[str, str]:
         """The block's weight vectors that can be rewritten, with their names in the source."""
@@ -123,8 +150,8 @@ class BlockQuantizer:
         vectors = (name for name, stored in plain.items() if len(self._skeleton.source.specs[stored].shape) == 1)
         return {name: plain[name] for name in vectors if name.endswith(".weight") and plain[name] in plan.held_back}
 
-    def _gathering(self, share: Share, gathers: bool = True) -> Gathering:
-        job, plans, seconds = self._job, [target.plan for target in self._targets], self._job.timing.layer(share.index)
+    def _gathering(self, share: Share, report: Callable[[float], None]) -> Gathering:
+        job, plans = self._job, [target.plan for target in self._targets]
         # The best effort aims at the source's outputs, so it needs them exact.
         rough = plans[0].options.dtype == "auto" and not plans[0].runs_twice
         return Gathering(
@@ -133,8 +160,12 @@ class BlockQuantizer:
             Needs(any(plan.needs.gram for plan in plans), any(plan.needs.ranges for plan in plans)),
             job.budget.statistics,
             in_int8=rough and job.device.type == "cpu" and cpu_has_fast_int8(),
-            report=lambda part: self._advance(part * (seconds.run + seconds.gather * gathers), job.budget.per_batch),
+            report=report,
         )
+
+    def _reporter(self, seconds: float) -> Callable[[float], None]:
+        """For the share of a run over the batches that is expected to take so long."""
+        return lambda part: self._advance(part * seconds, self._job.budget.per_batch)
 
     def _solver(self, share: Share, plan: Plan, probe: Probe | None, folds: list[Fold]) -> Solver:
         seconds = self._job.timing.layer(share.index)
@@ -152,7 +183,7 @@ class BlockQuantizer:
         """Searched once for each kind of block."""
         kind = tuple((name, parameter.shape) for name, parameter in probe.parameters.items())
         if kind not in self._folds:
-            self._folds[kind] = probe.search()
+            self._folds[kind] = find_folds(probe) if any(target.plan.folds for target in self._targets) else []
         return self._folds[kind]
 
     def _advance(self, seconds: float, reused: float = 0) -> None:

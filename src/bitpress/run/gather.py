@@ -1,9 +1,8 @@
 """Runs a loaded block on every batch, gathers what its linears read, and moves the batches on to the next block."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from typing import TypeVar
 
@@ -49,10 +48,6 @@ class Group:
         self.inputs.add(rows, forward.length if forward and in_order else None, openings)
 
 
-class _Seen(BaseException):
-    """Ends a run of a block once the inputs that we wanted are known."""
-
-
 class Gathering:
     """One block's turn. `in_int8` is as for `Watch`. `report` is told the share that has run.
 
@@ -76,70 +71,18 @@ class Gathering:
         # An expert's linears stay together, as smoothing one changes the others.
         for linear in sorted(self._linears, key=lambda linear: -1 if linear.number is None else linear.number):
             self._slots.setdefault(linear.slot, []).append(linear)
-        self._rounded: dict[str, Tensor] = {}
         self.outputs: dict[Forward, Callable[[], Tensor]] | None = None
         """If set, it is given what the block returns for each batch."""
+        self.ranges_only: set[Slot] = set()
+        """Inputs whose Gram matrix is gathered elsewhere."""
 
     def from_source(self, forwards: Sequence[Forward]) -> Iterator[list[Group]]:
         """Statistics of the unquantized model: one run gives them all, and the batches' next inputs too."""
-        return self._in_shares(forwards, self._slots, part=1)
-
-    def preview(self, forwards: Sequence[Forward]) -> Iterator[list[Group]]:
-        """The same, but the batches stay where they are."""
-        return self._in_shares(forwards, self._slots, part=0, move_on=False)
-
-    def from_both(self, sources: Sequence[Forward], twins: Sequence[Forward]) -> Iterator[list[Group]]:
-        """Statistics of the quantized model, whose batches are `twins`, and how far its inputs are from the source's.
-
-        The groups must be solved and passed to `adopt` before more are drawn, as later inputs depend on them.
-        The two models may route a token to different experts, so those get the source's statistics alone.
-        """
-        dense = [slot for slot, (linear, *_) in self._slots.items() if not linear.is_expert]
-        in_order = [
-            Group(group.linears, Accumulator(group.inputs.width, self._device, self._needs))
-            for group in self._gather(sources[:1], dense, last=False, part=0)
-            if group.inputs.tokens
-        ]
-        staged = {linear.slot for group in in_order for linear in group.linears}
-        rest = [slot for slot in self._slots if slot not in staged]
-        # Each stage costs a run of both models, and it is the first and the last input that gain from one of their own.
-        stages = [stage for stage in (in_order[:1], in_order[1:-1], in_order[1:][-1:]) if stage]
-        part = 1 / (len(stages) + 1)
-        for stage in stages:
-            for source, twin in zip(sources, twins, strict=True):
-                wanted = self._inputs(stage, source, last=stage is stages[-1] and not rest)
-                for group, rows in self._inputs(stage, twin, self._rounded).items():
-                    group.add(rows, twin, openings=twin.length == 1)
-                    # Openings are weighted down in the Gram matrix, so their drift would count too much.
-                    if group in wanted and wanted[group].shape == rows.shape and twin.length > 1:
-                        group.inputs.add_drift(rows, wanted[group])
-                self._report(part / len(sources))
-            for group in stage:
-                group.inputs.pool(self._team)
-            yield stage
-        if rest or not stages:
-            yield from self._in_shares(sources, rest, part=0)
-        self._report(part)
-
-    def pass_through(self, forwards: Sequence[Forward]) -> None:
-        """Gather nothing, but move the batches on to exactly where gathering would have."""
-        self._gather(forwards, [], last=True, part=1)
-
-    def adopt(self, linear: Linear, weight: Tensor) -> None:
-        """Give the quantized model a solved weight."""
-        if not linear.rearranged:
-            if linear.parameter not in self._rounded:
-                self._rounded[linear.parameter] = linear.stored(self._model).clone()
-            linear.cut(self._rounded[linear.parameter]).copy_(weight)
-
-    def _in_shares(
-        self, forwards: Sequence[Forward], slots: Iterable[Slot], part: float, move_on: bool = True
-    ) -> Iterator[list[Group]]:
         # Pooling makes every Gram matrix, however few its tokens.
         tokens = sum(forward.tokens for forward in forwards) if self._team.size == 1 else math.inf
         shares: list[list[Slot]] = [[]]
         room: float = self._room
-        for _, together in groupby(slots, lambda slot: self._slots[slot][0].number):
+        for _, together in groupby(self._slots, lambda slot: self._slots[slot][0].number):
             widths = {slot: self._slots[slot][0].shape[1] for slot in together}
             needed = sum(accumulator_bytes(width, tokens, self._device) for width in widths.values())
             if needed > room and shares[-1]:
@@ -149,7 +92,11 @@ class Gathering:
             room -= needed
         shares += [[] for _ in range(max(self._team.gather(len(shares))) - len(shares))]
         for share in shares:
-            yield self._gather(forwards, share, last=move_on and share is shares[-1], part=part / len(shares))
+            yield self._gather(forwards, share, last=share is shares[-1], part=1 / len(shares))
+
+    def pass_through(self, forwards: Sequence[Forward]) -> None:
+        """Gather nothing, but move the batches on to exactly where gathering would have."""
+        self._gather(forwards, [], last=True, part=1)
 
     def _gather(self, forwards: Sequence[Forward], slots: list[Slot], *, last: bool, part: float) -> list[Group]:
         """The groups of `slots`, in the order that the block uses them, and then those that it never does."""
@@ -158,7 +105,8 @@ class Gathering:
         readers = WeakIdKeyDictionary()  # for each input still alive: its group, and its version when it was read
 
         def join(slot: Slot, group: Group | None) -> None:
-            groups[slot] = group or Group([], Accumulator(self._slots[slot][0].shape[1], self._device, self._needs))
+            needs = replace(self._needs, gram=False) if slot in self.ranges_only else self._needs
+            groups[slot] = group or Group([], Accumulator(self._slots[slot][0].shape[1], self._device, needs))
             groups[slot].linears += self._slots[slot]
 
         def see(slot: Slot, x: Tensor) -> None:
@@ -169,9 +117,9 @@ class Gathering:
                 join(slot, group if version == x._version else None)
             if groups[slot].slot == slot:
                 readers[x] = groups[slot], x._version
-                groups[slot].add(self._as_rows(x), forward, openings)
+                groups[slot].add(as_rows(x, self._halved), forward, openings)
 
-        watch = self._watch(see)
+        watch = Watch(self._model, self._linears, see, halved=self._halved, in_int8=self._in_int8)
         tokens = sum(forward.tokens for forward in forwards)
         forward: Forward | None = None
         for openings in (False, True):  # in turn, so that a rank knows of which kind another's tokens are
@@ -191,25 +139,6 @@ class Gathering:
             group.inputs.pool(self._team)
         return found
 
-    def _inputs(
-        self, groups: list[Group], forward: Forward, rounded: dict[str, Tensor] | None = None, last: bool = False
-    ) -> dict[Group, Tensor]:
-        """What `groups` read from one batch. Unless this is its `last` run, the block is left as soon as we know."""
-        wanted, found = {group.slot: group for group in groups}, {}
-
-        def see(slot: Slot, x: Tensor) -> None:
-            if slot in wanted:
-                found[wanted.pop(slot)] = self._as_rows(x).clone()
-                if not wanted and not last:
-                    raise _Seen
-
-        with suppress(_Seen):
-            self._run(forward, self._watch(see, rounded), last=last)
-        return found
-
-    def _watch(self, see: Callable[[Slot, Tensor], None], rounded: dict[str, Tensor] | None = None) -> Watch:
-        return Watch(self._model, self._linears, see, rounded, self._halved, self._in_int8)
-
     def _run(self, forward: Forward, watch: Watch, *, last: bool) -> None:
         assert forward.call is not None
         with watch:
@@ -219,6 +148,7 @@ class Gathering:
                 self.outputs[forward] = forward.call.shelf.keep(hidden_states(output))
             forward.resume(output)
 
-    def _as_rows(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        return rows.bfloat16() if self._halved else rows
+
+def as_rows(x: Tensor, halved: bool) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    return rows.bfloat16() if halved else rows

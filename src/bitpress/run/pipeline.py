@@ -34,7 +34,7 @@ def write_tensors(job: Job, targets: Sequence[Target]) -> None:
             continue
         if target.dump:
             target.dump.add_rows(row.ids for row in job.calibration.rows)
-        if target.plan.runs_twice:  # its statistics come from its own quantized model
+        if target.plan.runs_twice:  # with a quantized model of its own
             passes.append([target])
         else:
             passes[0].append(target)
@@ -111,7 +111,7 @@ class Pipeline:
         own_openings = openings[job.team.rank :: min(job.team.size, len(rows))] if own else []
         batches = in_batches(own, size) + in_batches(own_openings, size)
         short = [torch.tensor([(max(rows, key=len) * PROBE_TOKENS)[:PROBE_TOKENS]])] if rows else []
-        every = [batches, batches * plans[0].runs_twice, short * any(plan.folds for plan in plans)]
+        every = [batches, batches * plans[0].runs_twice, short * any(plan.folds or plan.runs_twice for plan in plans)]
 
         job.progress.phase("Embedding the calibration data", sum(map(len, every)))
         skeleton.prepare_to_run(job.device)

@@ -10,8 +10,9 @@ from torch import Tensor
 from ..errors import listing
 from ..grids import storable
 from ..methods.smooth import Reader, choose_factor
-from ..model.folds import Fold, Probe, bias_name, divide_norm
+from ..model.folds import Fold, divide_norm, holds
 from ..model.linears import Linear
+from ..model.probe import Probe, bias_name
 from ..model.share import Share
 from ..model.siblings import expert_number, in_any_expert, matrix_name
 from ..planning import Plan
@@ -130,11 +131,12 @@ class Smoothing:
         scheme = self._plan.schemes[members[0].linears[0]]
         dense, experts = ([m for m in members if m.linears[0].is_expert == kind] for kind in (False, True))
         experts = [expert for expert in experts if not expert.starved] or experts
+        weighs = scheme.smoothing == "awq"
         readers = [
             Reader(
                 [linear.weight(self._skeleton) for linear in member.linears],
                 member.inputs.ranges(),
-                member.inputs.statistics(keep=True).gram[0] if scheme.smoothing == "awq" else None,
+                member.inputs.statistics(keep=True).gram[0] if weighs and member.inputs.needs.gram else None,
             )
             for member in dense + experts[:: -(-len(experts) // READERS) or 1]
         ]
@@ -151,8 +153,8 @@ class Smoothing:
             self._norms[site.producer], divisors = divide_norm(norm, site.offset, site.divisors(factor), dtype)
             factor = divisors[site.channels]
         with self._share.alone():
-            holds = not verify or self._probe.holds(site, factor)
-        if not holds:
+            sound = not verify or holds(self._probe, site, factor)
+        if not sound:
             self.failed.append(listing(self._parameters[site.producer]))
             return None
         return factor

@@ -138,8 +138,7 @@ class Solver:
         search = Search(options.beam, None if options.effort == "fast" else options.tolerance)
         for linear in part.linears:
             weight, report = self.smoothing.weight(linear), by_share(self._report, linear.count)
-            weight = weight if inputs.drift is None else aim_at_source(weight[None], inputs.drift, metric)[0]
-            yield linear, aqlm(weight, metric, grid, search, report)
+            yield linear, aqlm(aim_at_source(weight[None], inputs, metric)[0], metric, grid, search, report)
             report(1)
 
     def _factorize(self, batch: list[Group], inputs: Statistics, grid: Grid) -> Metric:
@@ -152,8 +151,7 @@ class Solver:
         """Each group's linears are stacked into one matrix, and the groups into one batch."""
         if scheme.uses_gptq:  # first, while its memory is all that is held
             inputs = Statistics.join([statistics(part) for part in batch])
-            metric, drift = self._factorize(batch, inputs, scheme.grid), inputs.drift
-            del inputs
+            metric = self._factorize(batch, inputs, scheme.grid)
         weights = {linear: self.smoothing.weight(linear) for part in batch for linear in part.linears}
         frames = [x[self._rows[one]] for one in weights if (x := self._frame(one, weights[one])) is not None]
         frame = torch.cat(frames).unflatten(0, (len(batch), -1)) if frames else None
@@ -161,7 +159,8 @@ class Solver:
         del weights
 
         if scheme.uses_gptq:
-            return gptq(weight if drift is None else aim_at_source(weight, drift, metric), metric, scheme.grid, frame)
+            weight = aim_at_source(weight, inputs, metric, self._rows[batch[0].linears[0]])
+            return gptq(weight, metric, scheme.grid, frame)
         if scheme.method == "awq":
             power = torch.cat([statistics(part).gram.diagonal(dim1=1, dim2=2) for part in batch])
             return rtn(weight, scheme.grid, frame, importance(power))
@@ -174,12 +173,13 @@ class Solver:
 
     def _alike(self, parts: list[Group]) -> Iterator[tuple[Scheme, list[Group]]]:
         """Batches with the same scheme and shape, which in practice are a layer's experts."""
-        kinds: dict[tuple[Scheme, int, int], list[Group]] = {}
+        kinds: dict[tuple[Scheme, int, int, Group | None], list[Group]] = {}
         for part in parts:
             shape = sum(map(self._outputs, part.linears)), part.inputs.width
-            kinds.setdefault((self._plan.schemes[part.linears[0]], *shape), []).append(part)
+            alone = part if part.inputs.misses else None
+            kinds.setdefault((self._plan.schemes[part.linears[0]], *shape, alone), []).append(part)
         # The widest input first: its statistics are the largest, and are freed once it is solved.
-        for (scheme, outputs, inputs), alike in sorted(kinds.items(), key=lambda item: -item[0][2]):
+        for (scheme, outputs, inputs, _), alike in sorted(kinds.items(), key=lambda item: -item[0][2]):
             size = max(1, self._room // (4 * inputs * (inputs + outputs)))
             yield from ((scheme, alike[start : start + size]) for start in range(0, len(alike), size))
 

@@ -1,0 +1,40 @@
+"""Where the best effort makes up for a block's errors, as found by experiment."""
+
+import pytest
+import torch
+from tiny import save_model
+
+from bitpress.run import block
+
+
+@pytest.fixture
+def ends(monkeypatch):
+    found, find = [], block.find_ends
+    monkeypatch.setattr(block, "find_ends", lambda *given: found.append(find(*given)) or found[-1])
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "options", "name", "gain"),
+    [
+        ("llama", {}, {}, "mlp.down_proj", 1),
+        ("llama", {}, {"skip": "*down_proj"}, "self_attn.o_proj", 1),
+        ("gpt2", {}, {}, "mlp.c_proj", 1),
+        ("granite", {"residual_multiplier": 0.25}, {}, "mlp.down_proj", 4),
+        ("qwen3_moe", {}, {}, "self_attn.o_proj", 1),
+    ],
+)
+def test_the_ends_and_the_gains(kind, changes, options, name, gain, ends, tmp_path, run):
+    source = save_model(tmp_path / "source", kind, num_hidden_layers=1, dtype=torch.float32, **changes)
+    run(source, effort="best", method="gptq", **options)
+    ((inlet, outlet, gains),) = ends
+    assert inlet.name.endswith("c_attn" if kind == "gpt2" else "q_proj")
+    assert outlet.name.endswith(name)
+    torch.testing.assert_close(gains, torch.full_like(gains, gain), rtol=0.01, atol=0)
+
+
+def test_linears_that_only_feed_others_are_no_outlet(ends, tmp_path, run):
+    run(save_model(tmp_path / "source", num_hidden_layers=1), effort="best", only="*q_proj")
+    ((inlet, outlet, _),) = ends
+    assert inlet.name.endswith("q_proj")
+    assert outlet is None
