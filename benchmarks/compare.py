@@ -40,6 +40,13 @@ CONTESTS = {
             "default": {"scheme": "w8a8", "group_size": None},
         },
     ),
+    **{
+        f"autoround-{bits}": (
+            ["peer_autoround.py", "--bits", bits],
+            {"best": {"scheme": f"w{bits}a16", "effort": "best", "signed_scales": True}},
+        )
+        for bits in (3, 4)
+    },
 }
 
 
@@ -80,6 +87,8 @@ def main() -> None:
         peer = None
         for job, words in {job: command(job) for job in ("peer", *(args.jobs or jobs))}.items():
             seconds, megabytes = measure(*words)
+            if job == "peer" and script == "peer_autoround.py":  # the same numbers, in a layout that the judge loads
+                bitpress.convert((work / job).rename(work / "gptq"), work / job, format="compressed-tensors")
             if (report := work / job / "in_memory.json").exists():
                 found = json.loads(report.read_text())
                 seconds, scores = found["seconds"], divergences(found.get("scores"))

@@ -102,8 +102,7 @@ def rows(name: str, work: Path, defaults_only: bool, peer: str | None) -> Iterat
             ("check", "check", [out], {"source": str(source)}),
             ("convert", "convert", [out, work / "converted"], {"format": "gptq", "overwrite": True}),
         ]:
-            words = [word for word in flags(options) if word is not True]
-            yield f"`{command}`", measure(*COMMAND, command, *paths, *words), None
+            yield f"`{command}`", measure(*COMMAND, command, *paths, *flags(options)), None
             yield f"`{command}` in Python", measure(*in_python(function, *paths, **options)), None
     if peer:
         script = Path(__file__).with_name("peer_llmcompressor.py")

@@ -39,7 +39,8 @@ def events(log: Path) -> list[dict]:
 
 
 def flags(options: dict[str, object]) -> list[object]:
-    return [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", value)]
+    words = (word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", value))
+    return [word for word in words if word is not True]
 
 
 def write_rows(path: Path, rows: list[list[int]]) -> Path:
