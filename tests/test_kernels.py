@@ -10,6 +10,7 @@ import torch
 
 from bitpress.devices import using_threads
 from bitpress.grids import Fp8Grid, IntGrid
+from bitpress.grids.codebooks import add_vectors
 from bitpress.grids.levels import E2M1, E4M3, Whole
 from bitpress.grids.normal import NF4
 from bitpress.kernels import reference
@@ -77,6 +78,18 @@ def test_kernel_finds_the_nearest_vectors(target, codes, size, parts):
     torch.testing.assert_close(distances.gather(1, found), distances.view(70, parts, -1).amin(2), rtol=0, atol=0.01)
     sums = kernels.sum_by_code(*on(device, points, found.T), codes).cpu()
     torch.testing.assert_close(sums, torch.nn.functional.one_hot(found.T, codes).mT.float() @ points)
+
+
+@pytest.mark.parametrize(
+    ("books", "codes", "size", "beam"), [(2, 256, 8, 16), (2, 4, 16, 16), (2, 64, 8, 1), (3, 32, 8, 4)]
+)
+def test_kernel_searches_the_beam(target, books, codes, size, beam):
+    kernels, device = target
+    codebooks = torch.randn(books, codes, size)
+    points = torch.cat([torch.randn(70, size), codebooks[:, :3].sum(0)])  # the last can be hit exactly
+    found, left = (part.cpu() for part in kernels.beam_search(*on(device, points, codebooks), beam))
+    torch.testing.assert_close(left, (points - add_vectors(found, codebooks)).square().sum(1), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(left, reference.beam_search(points, codebooks, beam)[1], rtol=0, atol=0.05)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])

@@ -165,9 +165,10 @@ class Timing:
         factorizing = self._seconds(width**3 / 2 / rates.single, SQUARE_BYTES * width**2)
         if isinstance(grid, CodebookGrid):
             options = self._work.plans[0].options
-            searched = 2**grid.bits * (1 + (grid.books - 1) * options.beam)
+            tabled = rates.cpu and grid.books == 2 and grid.bits <= 8
+            searched = 2**grid.bits * (1 + (grid.books - 1) * options.beam / (3 if tabled else 1))
             products = (
-                2 * size * searched / (rates.single if rates.cpu else rates.half) + 26 * size * width / rates.half
+                2 * size * searched / (rates.single if rates.cpu else rates.half) + 22 * size * width / rates.half
             )
             one_pass = self._seconds(products, 500 * size, 120 * width / grid.group_size)
             return factorizing + one_pass * (1.3 if options.effort == "fast" else AQLM_PASSES)

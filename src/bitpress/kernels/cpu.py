@@ -6,7 +6,6 @@ the compiler unroll the inner loop into whole vectors. No sum depends on the num
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numba import prange
@@ -16,11 +15,13 @@ from torch import Tensor
 from ..devices import cpu_has_fast_int8
 from ..grids.levels import Levels
 from . import reference
-from .jit import MATH, Array, array, halves_of, inline, kernel, widen
+from .cpu_codebooks import beam_search as beam_search
+from .cpu_codebooks import nearest_vectors as nearest_vectors
+from .cpu_codebooks import sum_by_code as sum_by_code
+from .jit import MATH, TILE, Array, array, halves_of, inline, kernel, widen
 
 Constants = tuple[np.float32, ...]
 
-TILE = 64
 ROWS_PER_TASK = 128
 # Tokens with more than this many times the median squared norm would leave no int8 resolution for the others.
 HUGE = 16
@@ -92,15 +93,6 @@ def sweep(
 ) -> tuple[Tensor, Tensor]:
     codes, error = _sweep(*map(array, (weight, target, feed, scale, zero)), _constants(levels))
     return torch.from_numpy(codes), torch.from_numpy(error)
-
-
-def nearest_vectors(points: Tensor, book: Tensor, parts: int) -> Tensor:
-    # The length of a tuple is known when compiling, so the loop over a vector is unrolled.
-    return torch.from_numpy(_nearest_vectors(array(points), array(book), parts, (0,) * book.shape[1]))
-
-
-def sum_by_code(values: Tensor, codes: Tensor, count: int) -> Tensor:
-    return torch.from_numpy(_sum_by_code(array(values), array(codes), count, (0,) * values.shape[1]))
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
@@ -282,56 +274,6 @@ def _sweep(
                 missed[j, n] = exact[n] - value * steps[n]
             _copy(error[b, j, first:], missed[j], count)
     return codes, error
-
-
-@kernel
-def _nearest_vectors(points: Array, book: Array, parts: int, vector: tuple[int, ...]) -> Array:
-    found, each = np.empty((len(points), parts), np.int64), len(book) // parts
-    halves = np.empty(len(book), np.float32)  # of the squared lengths
-    for code in prange(len(book)):
-        length = np.float32(0)
-        for d in range(len(vector)):
-            length += book[code, d] * book[code, d]
-        halves[code] = length / 2
-    for task in prange(-(-len(points) // TILE)):
-        first = np.int64(task) * TILE
-        _nearest_in_tile(found[first : first + TILE], points[first : first + TILE], book, halves, each, vector)
-    return found
-
-
-@numba.njit(cache=True, error_model="numpy", fastmath=MATH)
-def _nearest_in_tile(
-    found: Array, points: Array, book: Array, halves: Array, each: int, vector: tuple[int, ...]
-) -> None:
-    size = len(vector)
-    lanes = np.zeros((size + 2, TILE), np.float32)
-    least, best = size, size + 1
-    for n in range(len(points)):
-        for d in range(size):
-            lanes[d, n] = points[n, d]
-    for part in range(found.shape[1]):
-        for n in range(TILE):
-            lanes[least, n], lanes[best, n] = np.inf, part * each
-        for code in range(part * each, (part + 1) * each):
-            half, number = halves[code], np.float32(code)
-            for n in range(TILE):
-                score = half
-                for d in range(size):
-                    score -= lanes[d, n] * book[code, d]
-                closer = score < lanes[least, n]
-                lanes[least, n], lanes[best, n] = (score, number) if closer else (lanes[least, n], lanes[best, n])
-        for n in range(len(points)):
-            found[n, part] = np.int64(lanes[best, n])
-
-
-@kernel
-def _sum_by_code(values: Array, codes: Array, count: int, vector: tuple[int, ...]) -> Array:
-    sums = np.zeros((len(codes), count, len(vector)), np.float32)
-    for book in prange(len(codes)):
-        for point in range(len(values)):
-            for d in range(len(vector)):
-                sums[book, codes[book, point], d] += values[point, d]
-    return sums
 
 
 @kernel

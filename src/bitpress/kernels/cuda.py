@@ -63,6 +63,10 @@ def sweep(
     return codes, error
 
 
+def beam_search(points: Tensor, codebooks: Tensor, beam: int) -> tuple[Tensor, Tensor]:
+    return reference.beam_search(points, codebooks, beam, nearest_vectors)
+
+
 def nearest_vectors(points: Tensor, book: Tensor, parts: int) -> Tensor:
     run = min(len(book) // parts, VECTOR_RUN)
     scores = points.new_empty(len(points), len(book) // run)

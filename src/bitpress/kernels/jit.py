@@ -10,6 +10,7 @@ from torch import Tensor
 
 Array = NDArray[Any]
 
+TILE = 64
 MATH = {"reassoc", "contract", "nsz", "arcp"}  # fast, but a NaN stays a NaN
 kernel = numba.njit(parallel=True, cache=True, nogil=True, error_model="numpy", fastmath=MATH)
 inline = numba.njit(inline="always")

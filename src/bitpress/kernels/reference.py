@@ -3,7 +3,7 @@
 The solver's weights come transposed, `[batch, in, out]`: outputs are independent, so they lie along the vector lanes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -104,6 +104,28 @@ def nearest_vectors(points: Tensor, book: Tensor, parts: int) -> Tensor:
     lengths, starts = book.square().sum(1), torch.arange(0, len(book), len(book) // parts, device=book.device)
     chunks = (lengths.addmm(chunk, book.T, alpha=-2) for chunk in points.split(2**24 // len(book)))
     return torch.cat([distances.unflatten(1, (parts, -1)).argmin(2) for distances in chunks]) + starts
+
+
+def beam_search(
+    points: Tensor, codebooks: Tensor, beam: int, nearest: Callable[[Tensor, Tensor, int], Tensor] = nearest_vectors
+) -> tuple[Tensor, Tensor]:
+    """Codes `[point, book]` whose vectors add up to nearly each point, and the squared distance that is left.
+
+    The beam is the best code from each of so many parts of a book, which needs no sorting.
+    """
+    count = len(points)
+    rests, codes = points[:, None], points.new_empty(count, 1, 0, dtype=torch.int64)
+    every = torch.arange(count, device=points.device)[:, None]
+    for place, book in enumerate(codebooks, 1):
+        width = 1 if place == len(codebooks) else min(beam, len(book))
+        found = nearest(rests.flatten(0, 1), book, width).view(count, -1, width)
+        rests = (rests[:, :, None] - book.index_select(0, found.flatten()).view(*found.shape, -1)).flatten(1, 2)
+        codes = torch.cat([codes[:, :, None].expand(-1, -1, width, -1), found[..., None]], 3).flatten(1, 2)
+        if rests.shape[1] > width:
+            distances = torch.linalg.vecdot(rests, rests)
+            kept = distances.argmin(1, keepdim=True) if width == 1 else distances.topk(width, largest=False).indices
+            rests, codes = rests[every, kept], codes[every, kept]
+    return codes[:, 0], rests[:, 0].square().sum(1)
 
 
 def sum_by_code(values: Tensor, codes: Tensor, count: int) -> Tensor:

@@ -46,9 +46,9 @@ def aqlm(
             report(share if search.tolerance is None else 1 - 0.75 ** (done + share))
 
         if sweeping:
-            fit.assign(lambda block: upper[block], report_pass)
+            fit.assign(lambda block: upper[block], report_pass, triangular=True)
         else:
-            fit.assign(lambda block: _with_the_rest_fixed(gram, block, grid.group_size), report_pass)
+            fit.assign(lambda block: _with_the_rest_fixed(gram, block, grid.group_size), report_pass, triangular=False)
         loss, before = fit.refit(), loss
         if not loss < before * (1 - (search.tolerance or 0)):
             if not sweeping:
@@ -70,17 +70,18 @@ class _Fit:
         self.codebooks = SPREAD * _cluster((weight / self.scales).view(-1, self._size), grid)
         self.codes = weight.new_zeros(len(weight), weight.shape[1] // self._size, grid.books, dtype=torch.int64)
 
-    def assign(self, rows_of: Callable[[slice], Tensor], report: Callable[[float], None]) -> None:
+    def assign(self, rows_of: Callable[[slice], Tensor], report: Callable[[float], None], *, triangular: bool) -> None:
         """Give each group, from last to first, the codes with the least `‖F E‖²`, where `F` is its `rows_of`."""
         size, width = self._size, self._weight.shape[1]
-        vectors = add_vectors(self.codes, self.codebooks)
+        vectors, search = add_vectors(self.codes, self.codebooks), kernels_for(self._weight.device).beam_search
         error = (self._weight / self.scales - vectors.flatten(1)).to(self._fast)
         for block in backwards(0, width, BLOCK):
             rows = rows_of(block)
-            misses, own = (error @ rows.to(self._fast).T).float(), rows[:, block].T.contiguous()
+            used = slice(block.start * triangular, None)
+            misses, own = (error[:, used] @ rows[:, used].to(self._fast).T).float(), rows[:, block].T.contiguous()
             for inputs in backwards(0, block.stop - block.start, size):
                 group, root, miss = (block.start + inputs.start) // size, own[inputs, inputs], misses[:, inputs]
-                codes, left = _beam_search(miss.addmm(vectors[:, group], root), self.codebooks @ root, self._beam)
+                codes, left = search(miss.addmm(vectors[:, group], root), self.codebooks @ root, self._beam)
                 codes = torch.where((left < miss.square().sum(1))[:, None], codes, self.codes[:, group])
                 chosen = add_vectors(codes, self.codebooks)
                 misses.addmm_(vectors[:, group] - chosen, own[inputs])
@@ -102,23 +103,24 @@ class _Fit:
 
         count = self.codebooks.shape[1]
         diagonal = collect(self.scales * self._power).clamp_min(1e-30)
-        residual = collect(self._times_gram(self._weight - spread(self.codebooks)))
+        slope = self._times_gram(self._weight - spread(self.codebooks)).float()  # E H, kept up to date
+        residual = collect(slope)
         direction = residual / diagonal
         size = (residual * direction).sum()
         for _ in range(REFIT_STEPS):
-            product = collect(self._times_gram(spread(direction)))
+            product = collect(bend := self._times_gram(spread(direction)))
             step = (size / (direction * product).sum()).nan_to_num(0, 0, 0)
             self.codebooks += step * direction
             residual -= step * product
+            slope.addcmul_(bend, step, value=-1)
             size, before = (residual.square() / diagonal).sum(), size
             direction = residual / diagonal + (size / before).nan_to_num(0, 0, 0) * direction
 
         rounded = spread(self.codebooks)
-        error, pull = self._weight - rounded, self._times_gram(rounded)
-        growth = ((error * pull).sum(1) / (rounded * pull).sum(1)).nan_to_num(0, 0, 0).clamp(-0.5, 1)[:, None]
-        self.scales *= 1 + growth
-        error -= growth * rounded
-        return (self._times_gram(error) * error).sum().item()
+        along, power = (slope * rounded).sum(1), (self._times_gram(rounded) * rounded).sum(1)
+        growth = (along / power).nan_to_num(0, 0, 0).clamp(-0.5, 1)
+        self.scales *= 1 + growth[:, None]
+        return ((slope * (self._weight - rounded)).sum(1) - growth * (2 * along - growth * power)).sum().item()
 
     def _times_gram(self, values: Tensor) -> Tensor:
         return values.to(self._fast) @ self._gram
@@ -129,26 +131,6 @@ def _with_the_rest_fixed(gram: Tensor, block: slice, size: int) -> Tensor:
     rows = gram[block].unflatten(0, (-1, size))
     squares = rows[:, :, block].unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
     return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(squares).L, rows, upper=False).flatten(0, 1)
-
-
-def _beam_search(points: Tensor, codebooks: Tensor, beam: int) -> tuple[Tensor, Tensor]:
-    """Codes `[point, book]` whose vectors add up to nearly each point, and the squared distance that is left.
-
-    The beam is the best code from each of so many parts of a book, which needs no sorting.
-    """
-    nearest, count = kernels_for(points.device).nearest_vectors, len(points)
-    rests, codes = points[:, None], points.new_empty(count, 1, 0, dtype=torch.int64)
-    every = torch.arange(count, device=points.device)[:, None]
-    for place, book in enumerate(codebooks, 1):
-        width = 1 if place == len(codebooks) else min(beam, len(book))
-        found = nearest(rests.flatten(0, 1), book, width).view(count, -1, width)
-        rests = (rests[:, :, None] - book.index_select(0, found.flatten()).view(*found.shape, -1)).flatten(1, 2)
-        codes = torch.cat([codes[:, :, None].expand(-1, -1, width, -1), found[..., None]], 3).flatten(1, 2)
-        if rests.shape[1] > width:
-            distances = torch.linalg.vecdot(rests, rests)
-            kept = distances.argmin(1, keepdim=True) if width == 1 else distances.topk(width, largest=False).indices
-            rests, codes = rests[every, kept], codes[every, kept]
-    return codes[:, 0], rests[:, 0].square().sum(1)
 
 
 def _cluster(vectors: Tensor, grid: CodebookGrid) -> Tensor:
