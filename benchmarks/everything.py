@@ -45,13 +45,13 @@ ON_BASE = [
     {"scheme": "w4a8", "format": "modelopt"},
     {"scheme": "w8a8", "format": "mlu"},
 ]
-JOBS = {"base": [{}, *ON_BASE], "experts": [{}, {"scheme": "w4a8", "format": "w4afp8"}]}
+JOBS = {"base": ON_BASE, "experts": [{"scheme": "w4a8", "format": "w4afp8"}]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inputs", nargs="+", choices=INPUTS, default=INPUTS)
-    parser.add_argument("--defaults-only", action="store_true", help="leave out the other schemes and commands")
+    parser.add_argument("--jobs", nargs="*", help="besides the default, only those with these values; or `commands`")
     parser.add_argument("--peer-python", help="an interpreter with llmcompressor, to run its GPTQ on each input")
     args = parser.parse_args()
     importing = [sys.executable, "-c", "import gc, os; gc.disable(); import bitpress.commands.quantize; os._exit(0)"]
@@ -61,14 +61,14 @@ def main() -> None:
     )
     for name in args.inputs:
         with tempfile.TemporaryDirectory() as folder:
-            for job, cost, least in rows(name, Path(folder), args.defaults_only, args.peer_python):
+            for job, cost, least in rows(name, Path(folder), args.jobs, args.peer_python):
                 against = (
                     "| |" if least is None else f"{start_up + least:.1f} | {cost.seconds / (start_up + least):.2f} |"
                 )
                 print(f"| {name} | {job} | {cost.seconds:.1f} | {cost.megabytes:,.0f} | {against}", flush=True)
 
 
-def rows(name: str, work: Path, defaults_only: bool, peer: str | None) -> Iterator[tuple[str, Cost, float | None]]:
+def rows(name: str, work: Path, only: list[str] | None, peer: str | None) -> Iterator[tuple[str, Cost, float | None]]:
     kind, sizes, lengths = INPUTS[name]
     source, out = random_model(work / "source", kind, **sizes), work / "out"
     data = {"data": str(random_rows(work / "rows.jsonl", lengths, 32000)), "samples": len(lengths)}
@@ -81,7 +81,8 @@ def rows(name: str, work: Path, defaults_only: bool, peer: str | None) -> Iterat
     def in_python(function: str, *paths: Path, **options: object) -> list[object]:
         return [sys.executable, "-c", API, function, json.dumps(list(map(str, paths))), json.dumps(options)]
 
-    for own in reversed(JOBS.get(name, [{}])[: 1 if defaults_only else None]):  # the default last, to be kept
+    jobs = [own for own in JOBS.get(name, []) if only is None or set(only) & set(own.values())]
+    for own in [*jobs, {}]:  # the default last, as the commands read its output
         options = own | ({} if own.get("method") == "rtn" or own.get("scheme") == "nf4" else data)
         least = sum(floor(source, disk, **options).values())
         yield (
@@ -89,7 +90,7 @@ def rows(name: str, work: Path, defaults_only: bool, peer: str | None) -> Iterat
             fresh(*BITPRESS, source, out, *flags(options)),
             least,
         )
-    if name in ("base", "small") and not defaults_only:
+    if name in ("base", "small") and (only is None or "commands" in only):
         yield "`quantize` in Python", fresh(*in_python("quantize", source, out, no_eval=True, **data)), least
         yield (
             "`quantize` with its verdict",
