@@ -38,8 +38,9 @@ class Verdict:
     def __str__(self) -> str:
         return (
             f"KL {self.kl:.4f} ({'within' if self.passed else 'ABOVE'} the limit of {self.max_kl:g}), top-1 agreement "
-            f"{self.top1_agreement:.1%}, perplexity {self.perplexity:,.2f} against {self.source_perplexity:,.2f}, on "
-            f"{self.tokens:,} tokens of {self.data}. Worst layers: {', '.join(map(str, self.worst_layers))}."
+            f"{self.top1_agreement:.1%}, perplexity {self.perplexity:,.2f} against the source's "
+            f"{self.source_perplexity:,.2f}, on {self.tokens:,} tokens of {self.data}. "
+            f"Worst layers: {', '.join(map(str, self.worst_layers))}."
         )
 
 

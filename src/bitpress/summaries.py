@@ -81,7 +81,7 @@ def of_conversion(result: Converted) -> str:
 
 
 def _kind(outcome: Outcome) -> str:
-    return f"{outcome.scheme}, {outcome.grain}, {outcome.method}, {outcome.format}"
+    return f"{outcome.scheme}, {outcome.grain}, by {outcome.method}, in the {outcome.format} format"
 
 
 def _coverage(outcome: Outcome, verb: str) -> list[str]:
