@@ -49,6 +49,7 @@ def test_architecture(kind, tmp_path, run):
 
     result = run(source, scheme="w8a16", dtype="float32")
     check_output(source, result.out)
+    check_output(source, run(source, scheme="w8a16", dtype="float32", effort="best", no_eval=True).out, tolerance=0.06)
     assert kind == "mllama" or all(tokens or "experts" in name for name, tokens in result.starved.items())
     if kind in IMAGE_TEXT:
         assert "vision or audio" in result.left

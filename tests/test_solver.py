@@ -2,7 +2,8 @@ import pytest
 import torch
 from properties import GRIDS, correlated, statistics
 
-from bitpress.grids import IntGrid
+from bitpress.grids import IntGrid, Nvfp4Grid
+from bitpress.methods.coupled import coupled_gptq, couplings
 from bitpress.methods.gptq import AIM, aim_at_source, factorize, gptq
 from bitpress.methods.rtn import frame_of, rtn
 from bitpress.stats import Accumulator, Needs, Statistics
@@ -101,6 +102,23 @@ def test_two_bit_errors_do_not_lean_one_way():
     weight, grid = torch.randn(1, 512, 256), IntGrid(64, 2)
     error = solve(weight, statistics(torch.randn(4096, 256)), grid).dequantize() - weight
     assert error.mean().abs() < 0.05 * error.std()
+
+
+@pytest.mark.parametrize("grid", [GRID, Nvfp4Grid()], ids=str)
+def test_coupled_outputs_keep_their_errors_out_of_the_costly_direction(grid):
+    x, weight = correlated(4000), torch.randn(1, 128, 256)
+    gradients = torch.randn(4000, 128) + 4 * torch.randn(4000, 2).repeat_interleave(64, 1) * torch.randn(128)
+    metric, frame = factorize(statistics(x), grid), frame_of(weight[0], grid)
+    frame = frame if frame is None else frame[None]
+
+    def loss(solved):
+        return (gradients @ (solved[0].dequantize() - weight[0]) @ x[:512].T).square().mean().item()
+
+    plain = gptq(weight, metric, grid, frame)
+    assert loss(coupled_gptq(weight, couplings(gradients), metric, grid, frame)) < 0.4 * loss(plain)
+    for useless in (0, torch.nan):
+        found = coupled_gptq(weight, couplings(gradients * useless), metric, grid, frame)
+        assert loss(found) == pytest.approx(loss(plain), rel=0.1)
 
 
 @pytest.mark.parametrize("kind", ["drift", "pull"])

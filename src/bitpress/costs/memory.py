@@ -171,7 +171,8 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
     if work.runs_twice:
         statistics += layer.weights * (work.working + (24 if work.plans[0].tunes else 1))
 
-    running = _running(work, layer, budget) + layer.weights * (device == CPU)  # also in int8
+    running = _running(work, layer, budget) * (1 + work.runs_twice)  # with the gradients of attention
+    running += layer.weights * (device == CPU)  # also in int8
     alone = [(SOLVER_BYTES * m.size + 2 * m.inputs**2, m.copies) for m in solved]
     solving = max((max(one, min(4 * budget.solver, one * (2 * copies - 1))) for one, copies in alone), default=0)
     loading = layer.weights * work.stored * layer.converted

@@ -39,11 +39,16 @@ def find_ends(probe: Probe, linears: Mapping[str, Linear]) -> Ends:
     return Ends(inlet)
 
 
+def random_signs(like: Tensor) -> Tensor:
+    """The same every time."""
+    generator = torch.Generator(like.device).manual_seed(0)
+    return torch.empty_like(like, memory_format=torch.contiguous_format).bernoulli_(generator=generator) * 2 - 1
+
+
 def _gains(probe: Probe, product: Product) -> Tensor:
     """By least squares. Channels that answer less than most are not pushed any harder for it."""
     output = product.output.flatten(0, -2).float()
-    signs = torch.randint(2, output.shape, generator=torch.Generator().manual_seed(0)).to(output) * 2 - 1
-    nudge = signs * NUDGE * output.square().mean(1).sqrt().sort().values[len(output) // 2]
+    nudge = random_signs(output) * NUDGE * output.square().mean(1).sqrt().sort().values[len(output) // 2]
     _, (moved, *_) = probe.replay({product.parameter: lambda _: (output + nudge).view_as(product.output)}, {})
     answer = (moved.float() - probe.results[0].float()).reshape(output.shape)
     power = answer.square().sum(0)

@@ -27,7 +27,7 @@ class Watch(TorchFunctionMode):
     """While entered, calls `see(slot, input)` before each product with one of `linears`.
 
     `substitutes` are multiplied in place of the parameters that they are keyed by, and have the same shapes.
-    `inputs` change what a product is given.
+    `inputs` change what a product is given, and `tap` what it gives.
     With `halved`, a float32 model does these products and its attention in bfloat16. Unlike autocast, which some
     models cannot run under, that changes the type of nothing that the model sees.
     With `in_int8`, large products are done in int8 where that is accurate.
@@ -42,9 +42,10 @@ class Watch(TorchFunctionMode):
         halved: bool = False,
         in_int8: bool = False,
         inputs: Mapping[Slot, Callable[[Tensor], Tensor]] | None = None,
+        tap: Callable[[Slot, Tensor], Tensor] = lambda slot, output: output,
     ) -> None:
         super().__init__()
-        self._inputs = inputs
+        self._inputs, self._tap = inputs, tap
         self._model, self._see, self._substitutes, self._halved = model, see, substitutes or {}, halved
         self._int8: dict[Slot, int8.Int8Linear] | None = {} if in_int8 else None
         self._at = {linear.operand(linear.stored(model)).data_ptr(): linear for linear in linears}
@@ -56,7 +57,10 @@ class Watch(TorchFunctionMode):
         place = PRODUCTS.get(func)
         if place is None or len(args) < place + 2 or not (linear := self._at.get(args[place + 1].data_ptr())):
             return func(*args, **kwargs)
+        return self._tap(linear.slot, self._product(linear, func, args, kwargs))
 
+    def _product(self, linear: Linear, func: Any, args: Any, kwargs: Any) -> Tensor:
+        place = PRODUCTS[func]
         x, weight = args[place : place + 2]
         self._report(linear, x, weight)
         if self._inputs and x.shape[-1] == linear.shape[1]:

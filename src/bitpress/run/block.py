@@ -114,6 +114,7 @@ class BlockQuantizer:
             step("gathering")
 
         drifted = {inlet.slot: quantized.at_inlet(inlet)} if inlet else {}
+        solver.couplings = quantized.couplings(inlet) if inlet and plan.schemes[inlet].uses_gptq else {}
         for groups in map(self._checked, gathering.from_source(sources)):
             smoothing.choose(groups)
             groups = [Group(group.linears, drifted.get(group.slot, group.inputs)) for group in groups]

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from ..grids import CodebookGrid, Quantized
+from ..methods.coupled import NEIGHBOURS
 from ..model.linears import Linear
 from ..schemes import Scheme
 from ..team import Team
 
-STEP = 64  # rows
+STEP = NEIGHBOURS  # rows
 # In float32 operations. They are fixed rather than measured, so that a command gives the same bytes every time.
 PER_WEIGHT, PER_INPUT, PER_CODEBOOK_WEIGHT = 1500, 1 / 4, 20000
 

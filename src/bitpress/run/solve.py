@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..grids import CodebookGrid, Grid, Quantized, storable
 from ..methods.aqlm import Search, aqlm
+from ..methods.coupled import NEIGHBOURS, coupled_gptq
 from ..methods.gptq import Metric, aim_at_source, factorize, gptq
 from ..methods.rtn import frame_of, rtn
 from ..methods.smooth import importance
@@ -78,6 +79,8 @@ class Solver:
         """The outputs that this rank solves."""
         self._peaks: dict[str, Tensor] = {}
         """The largest input of each fused matrix. Engines keep one for all experts, which covers those never chosen."""
+        self.couplings: dict[Linear, Tensor] = {}
+        """Of the outputs of some linears, if they are known."""
         self.errors: dict[str, Tensor] = {}
         self.unfactorized: list[str] = []
 
@@ -160,11 +163,21 @@ class Solver:
 
         if scheme.uses_gptq:
             weight = aim_at_source(weight, inputs, metric, self._rows[batch[0].linears[0]])
+            if len(batch) == 1 and all(linear in self.couplings for linear in batch[0].linears):
+                coupling = torch.cat([self._coupling(linear) for linear in batch[0].linears])
+                return coupled_gptq(weight, coupling, metric, scheme.grid, frame)
             return gptq(weight, metric, scheme.grid, frame)
         if scheme.method == "awq":
             power = torch.cat([statistics(part).gram.diagonal(dim1=1, dim2=2) for part in batch])
             return rtn(weight, scheme.grid, frame, importance(power))
         return rtn(weight, scheme.grid, frame)
+
+    def _coupling(self, linear: Linear) -> Tensor:
+        """Of this rank's outputs, once smoothed."""
+        coupling, rows = self.couplings[linear], self._rows[linear]
+        if (divisors := self.smoothing.divisors(linear)) is not None:
+            coupling = coupling * divisors.view(-1, NEIGHBOURS, 1) * divisors.view(-1, 1, NEIGHBOURS)
+        return coupling[rows.start // NEIGHBOURS : rows.stop // NEIGHBOURS]
 
     def _kind(self, linear: Linear) -> tuple[Scheme, int] | None:
         """Linears that read one input are solved as one matrix, if they have the same scheme and factor."""
