@@ -127,11 +127,18 @@ def _nearest_floating(steps: Any, zero: Any, levels: Any) -> Any:
 
 
 def _nearest_listed(steps: Any, zero: Any, levels: Any) -> Any:
-    code, value = np.float32(0), levels[0]
-    for index in range(1, 16):
-        above = steps > (levels[index - 1] + levels[index]) * np.float32(0.5)
-        code, value = (np.float32(index), levels[index]) if above else (code, value)
-    return code, value
+    """A binary search in which no index varies, or the compiler would not use vectors on AVX2."""
+    upper, eight = _half(steps, levels[:8], levels[8:])
+    second, four = _half(steps, eight[:4], eight[4:])
+    third, two = _half(steps, four[:2], four[2:])
+    fourth, (value,) = _half(steps, two[:1], two[1:])
+    return np.float32(np.int32(8 * upper + 4 * second + 2 * third + fourth)), value
+
+
+@inline
+def _half(steps: np.float32, low: Constants, high: Constants) -> tuple[np.int32, Constants]:
+    above = steps > (low[-1] + high[0]) * np.float32(0.5)
+    return np.int32(above), high if above else low
 
 
 def _nearest(steps: np.float32, zero: np.float32, levels: Constants) -> tuple[np.float32, np.float32]:
