@@ -150,7 +150,7 @@ def test_triton_in_its_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_kernel_"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert "36 passed" in done.stdout
+    assert "40 passed" in done.stdout
 
 
 @pytest.mark.parametrize("capability", [80, 90])
