@@ -1,13 +1,12 @@
 """The part of `cpu` that AQLM needs."""
 
-import numba
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
 from . import reference
-from .jit import MATH, TILE, Array, array, inline, kernel
+from .jit import TILE, Array, array, inline, kernel, task_body
 
 MOST_PAIRS = 2**16  # so that their table stays in the L2 cache
 
@@ -45,7 +44,7 @@ def _complete_pairs(
     return codes, left
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath=MATH)
+@task_body
 def _complete_in_tile(
     codes: Array,
     left: Array,
@@ -99,7 +98,7 @@ def _nearest_vectors(points: Array, book: Array, parts: int, vector: tuple[int, 
     return found
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath=MATH)
+@task_body
 def _nearest_in_tile(
     found: Array, points: Array, book: Array, halves: Array, each: int, vector: tuple[int, ...]
 ) -> None:

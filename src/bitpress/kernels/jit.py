@@ -13,6 +13,7 @@ Array = NDArray[Any]
 TILE = 64
 MATH = {"reassoc", "contract", "nsz", "arcp"}  # fast, but a NaN stays a NaN
 kernel = numba.njit(parallel=True, cache=True, nogil=True, error_model="numpy", fastmath=MATH)
+task_body = numba.njit(cache=True, error_model="numpy", fastmath=MATH)  # what a kernel calls for one tile
 inline = numba.njit(inline="always")
 
 
