@@ -20,8 +20,8 @@ CANDIDATE = 6  # the same, for each scale that is tried
 
 
 def floor(model: object, disk: float, **given: object) -> dict[str, float]:
-    """Seconds by phase, without start-up. `disk` is in bytes a second. Forward and Gram products count in int8 where
-    the CPU has it, and one triangle of each Gram matrix and of attention's scores."""
+    """Seconds by phase, without start-up. `disk` is in bytes a second. Forward and Gram products count in integers
+    where those are faster, and one triangle of each Gram matrix and of attention's scores."""
     options, recipes = recipe.resolve(given | {"no_eval": True})
     device, source = devices.choose(options.device), Source(locate(str(model), None))
     planner = Planner(source, options, recipes, device)
@@ -33,13 +33,13 @@ def floor(model: object, disk: float, **given: object) -> dict[str, float]:
     )
     work, rates = planner.workload([plan], rows, 1), measure_rates(device, 0.3)
     # The best effort takes two models through each layer, in 16 bits, and sums a matrix more at each end of it.
-    passes, product = (2, rates.half) if plan.runs_twice else (1, rates.small)
+    passes, product = (2, rates.fine) if plan.runs_twice else (1, rates.small)
     found = dict.fromkeys(["gathering", "solving"], 0.0)
     for index, layer in enumerate(work.layers[: max(plan.layers) + 1]):
         tokens = work.rows.tokens + work.openings.tokens * (index <= len(work.layers) // 2)
         widest = max(matrix.inputs for matrix in layer.matrices if matrix.copies == 1)
         found["gathering"] += passes * 4 * work.rows.pairs * work.hidden / rates.half
-        found["gathering"] += plan.runs_twice * 2 * tokens * work.hidden * (work.hidden + widest) / rates.half
+        found["gathering"] += plan.runs_twice * 2 * tokens * work.hidden * (work.hidden + widest) / rates.fine
         for matrix in layer.matrices:
             seen, width, size = tokens * matrix.share * matrix.copies, matrix.inputs, matrix.size * matrix.copies
             found["gathering"] += passes * 2 * seen * matrix.size / product

@@ -7,13 +7,16 @@ from importlib import import_module
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from properties import quick
 
 from bitpress.devices import using_threads
 from bitpress.grids import Fp8Grid, IntGrid
 from bitpress.grids.codebooks import add_vectors
 from bitpress.grids.levels import E2M1, E4M3, Whole
 from bitpress.grids.normal import NF4
-from bitpress.kernels import reference
+from bitpress.kernels import cpu, int16, reference
 from bitpress.kernels.int8 import Int8Linear
 from bitpress.model.attention import attention
 
@@ -103,8 +106,11 @@ def test_kernel_packs(target, bits, shape):
 @pytest.mark.skipif(INTERPRETED, reason="not a Triton kernel")
 @pytest.mark.parametrize("tokens", [3, 1000])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_kernel_sums_moments_despite_huge_tokens_and_channels(target, tokens, dtype):
+@pytest.mark.parametrize("bits", [8, 16])
+def test_kernel_sums_moments_despite_huge_tokens_and_channels(target, tokens, dtype, bits, monkeypatch):
     kernels, device = target
+    monkeypatch.setattr(cpu, "cpu_has_fast_int8", lambda: bits == 8)
+    monkeypatch.setattr(cpu, "cpu_has_fast_int16", lambda: bits == 16)
     rows = (torch.randn(tokens, 400) + 0.5) * torch.logspace(-2, 2, 400)
     rows[0, :7], rows[:, 9] = 30000, 0
     rows = rows.to(dtype)
@@ -114,6 +120,8 @@ def test_kernel_sums_moments_despite_huge_tokens_and_channels(target, tokens, dt
     size = wanted.diag().sqrt().clamp_min(1e-9)
     assert ((gram.cpu() - wanted).triu() / size / size[:, None]).abs().max() < 0.005
     assert ((total.cpu() - rows.double().sum(0)) / size).abs().max() < 0.01
+    crossed = kernels.cross(*on(device, rows[:, :99], rows)).cpu()
+    assert ((crossed - wanted[:99]) / size / size[:99, None]).abs().max() < 0.01
 
 
 @pytest.mark.skipif(INTERPRETED, reason="not a Triton kernel")
@@ -213,3 +221,22 @@ def test_an_int8_product_is_close_despite_outliers_or_says_that_it_is_not():
     rows, weight[:, 0], weight[:, 1] = torch.randn(301, 256).bfloat16(), 3000, -3000
     rows[:, 1] = rows[:, 0] + 0.01 * rows[:, 1]
     assert not Int8Linear(weight, rows).accurate
+
+
+@quick
+@given(st.tuples(*[st.integers(1, 150)] * 3), st.integers(-12, 12), st.booleans())
+def test_an_int16_product_is_close_at_any_shape_and_size(shape, power, transposed):
+    torch.manual_seed(0)
+    tokens, inputs, outputs = shape
+    rows = torch.randn(tokens, inputs) * 10.0**power
+    weight = torch.randn(inputs, outputs).T if transposed else torch.randn(outputs, inputs)
+    lengths = rows.norm(dim=1, keepdim=True) * weight.norm(dim=1)
+    assert ((int16.Int16Linear(weight, rows)(rows) - rows @ weight.T).abs() <= 2e-4 * lengths).all()
+
+
+def test_an_int16_product_neither_overflows_nor_hides_a_nan():
+    rows = torch.ones(5, 100_000)
+    rows[1, 1:], rows[2], rows[3, 7], rows[4, 7] = 0, 0, torch.nan, torch.inf
+    found = int16.Int16Linear(-rows[:2], rows)(rows)
+    torch.testing.assert_close(found[:3], -rows[:3] @ rows[:2].T, rtol=0.005, atol=0)
+    assert not found[3:].isfinite().any()

@@ -48,6 +48,12 @@ def cpu_has_fast_int8() -> bool:
     return torch.cpu._is_vnni_supported() and _uses_avx512()
 
 
+@cache
+def cpu_has_fast_int16() -> bool:
+    """With AVX-512, float32 is as fast."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
 def working_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     """The type to hold weights in. It loses nothing of `stored`."""
     return torch.float32 if device.type == "cpu" and stored != fast_float(device) else stored

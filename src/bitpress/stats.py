@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .devices import batch_tokens, fast_float
+from .devices import batch_tokens
 from .kernels import kernels_for
 from .kernels.reference import strips
 from .team import ALONE, Team
@@ -132,8 +132,7 @@ class Accumulator:
 
     def add_miss(self, kind: Literal["drift", "pull"], rows: Tensor, miss: Tensor) -> None:
         """`miss` is what these `rows` should gain, or for a pull, their outputs."""
-        fast = fast_float(self.device)
-        product = miss.to(fast).T @ rows.to(fast)
+        product = kernels_for(self.device).cross(miss, rows)
         self.misses[kind] = self.misses[kind].add_(product) if kind in self.misses else product.float()
 
     def is_finite(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..devices import CPU, batch_tokens, logits_at_once, total_memory
+from ..devices import CPU, batch_tokens, cpu_has_fast_int16, logits_at_once, total_memory
 from ..display import size
 from ..errors import BitpressError
 from ..heap import in_use
@@ -172,7 +172,7 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
         statistics += layer.weights * (work.working + (24 if work.plans[0].tunes else 1))
 
     running = _running(work, layer, budget) * (1 + work.runs_twice)  # with the gradients of attention
-    running += layer.weights * (device == CPU)  # also in int8
+    running += layer.weights * (device == CPU) * (1 + cpu_has_fast_int16())  # also in integers
     alone = [(SOLVER_BYTES * m.size + 2 * m.inputs**2, m.copies) for m in solved]
     solving = max((max(one, min(4 * budget.solver, one * (2 * copies - 1))) for one, copies in alone), default=0)
     loading = layer.weights * work.stored * layer.converted

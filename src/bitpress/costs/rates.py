@@ -3,13 +3,14 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 
 import torch
 
-from ..devices import cpu_has_fast_int8, fast_float
+from ..devices import cpu_has_fast_int8, cpu_has_fast_int16, fast_float
 from ..engines import Gpu
+from ..kernels import int16
 
 RANKS_PER_MACHINE = 8
 DISK = 3e9  # bytes a second, for each machine; assumed, as measuring it would take as long as a small job
@@ -22,8 +23,10 @@ class Rates:
 
     half: float
     """Operations, in products of the fastest float."""
+    fine: float
+    """The same in int16, where that is used."""
     small: float
-    """The same in int8, where that is used."""
+    """The same in int8 or int16."""
     single: float
     """The same in float32."""
     memory: float
@@ -35,9 +38,8 @@ class Rates:
     def among(self, ranks: int) -> "Rates":
         """For each of so many ranks on this machine. They share a CPU, but each has a GPU of its own."""
         share = ranks if self.cpu else 1
-        return Rates(
-            self.half / share, self.small / share, self.single / share, self.memory / share, self.calls, self.cpu
-        )
+        half, fine, small, single, memory = (rate / share for rate in astuple(self)[:5])
+        return Rates(half, fine, small, single, memory, self.calls, self.cpu)
 
 
 @cache
@@ -58,10 +60,14 @@ def measure_rates(device: torch.device, seconds: float) -> Rates:
 
     def product(dtype: torch.dtype) -> float:
         values = torch.ones(side, side, dtype=dtype, device=device)
+        if dtype == torch.int16:
+            vectors = int16.columns_of(values)
+            return rate(2 * side**3, lambda: int16.products(vectors, vectors))
         multiply = torch._int_mm if dtype == torch.int8 else torch.mm
         return rate(2 * side**3, lambda: multiply(values, values.T))
 
     half, tiny = product(fast_float(device)), torch.ones(8, device=device)
+    fine = product(torch.int16) if cpu and cpu_has_fast_int16() else half
     narrow, wide = (
         torch.ones(2, 2 * side, side, dtype=kind, device=device) for kind in (torch.bfloat16, torch.float32)
     )
@@ -73,7 +79,8 @@ def measure_rates(device: torch.device, seconds: float) -> Rates:
 
     return Rates(
         half=half,
-        small=product(torch.int8) if cpu and cpu_has_fast_int8() else half,
+        fine=fine,
+        small=product(torch.int8) if cpu and cpu_has_fast_int8() else fine,
         single=product(torch.float32),
         memory=rate(30 * wide[0].numel(), stream),
         calls=rate(200, lambda: [tiny.view(2, 4) + 1 for _ in range(100)]),
@@ -86,4 +93,4 @@ def data_sheet_rates(gpu: Gpu) -> Rates | None:
     if gpu.teraflops is None or gpu.bandwidth is None:
         return None
     half = 0.6 * gpu.teraflops * 1e12
-    return Rates(half, half, single=half / 14, memory=0.8 * gpu.bandwidth * 1e9, calls=1.5e5, cpu=False)
+    return Rates(half, half, half, single=half / 14, memory=0.8 * gpu.bandwidth * 1e9, calls=1.5e5, cpu=False)

@@ -21,7 +21,7 @@ from .workload import Layer, Matrix, Rows, Workload
 START_UP_CALLS = 2e6  # importing torch and transformers, and loading the kernels
 AQLM_PASSES = 6
 # Of a model's products, in times that of the square one that was measured. Slow arithmetic hides their overhead.
-PRODUCT_COST, FLOAT32_PRODUCT_COST = 1.5, 1.1
+PRODUCT_COST, SLOW_PRODUCT_COST = 1.5, 1.1
 # Bytes passed over, for each:
 SCORE_BYTES = 8  # attention score
 TOKEN_BYTES = 40  # value that goes into a linear or comes out
@@ -96,7 +96,7 @@ class Timing:
         work, rates = self._work, self._rates
         streams = [work.rows, work.openings] if with_openings else [work.rows]
         exact = self._forward(layer, work.rows, rates.half)
-        run = sum(self._forward(layer, rows, rates.half if work.runs_twice else rates.small) for rows in streams)
+        run = sum(self._forward(layer, rows, rates.fine if work.runs_twice else rates.small) for rows in streams)
         solved = [(matrix, scheme) for matrix in layer.matrices for scheme in matrix.schemes]
         gather = sum(self._gather(matrix, rows) for matrix in layer.matrices if matrix.schemes for rows in streams)
         device = CPU if rates.cpu else torch.device("cuda")
@@ -186,5 +186,5 @@ class Timing:
 
     def _seconds(self, products: float = 0, passed: float = 0, calls: float = 0) -> float:
         rates = self._rates
-        cost = PRODUCT_COST if rates.small > 2 * rates.single else FLOAT32_PRODUCT_COST
+        cost = PRODUCT_COST if rates.small > 2.5 * rates.single else SLOW_PRODUCT_COST
         return cost * products + passed / rates.memory + calls / rates.calls

@@ -12,9 +12,9 @@ from numba import prange
 from numba.extending import overload
 from torch import Tensor
 
-from ..devices import cpu_has_fast_int8
+from ..devices import cpu_has_fast_int8, cpu_has_fast_int16
 from ..grids.levels import Levels
-from . import reference
+from . import int16, reference
 from .cpu_codebooks import beam_search as beam_search
 from .cpu_codebooks import nearest_vectors as nearest_vectors
 from .cpu_codebooks import sum_by_code as sum_by_code
@@ -28,10 +28,24 @@ HUGE = 16
 
 
 def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
-    """Multiplies in int8 with a step for each channel, which is several times faster and as good for the solver."""
-    if not cpu_has_fast_int8() or len(rows) < ROWS_PER_TASK or len(gram) < 16:
+    """Multiplies in integers with a step for each channel, which is faster and as good for the solver."""
+    large = len(rows) >= ROWS_PER_TASK and len(gram) >= 16
+    if large and cpu_has_fast_int8():
+        _add_moments_in_int8(gram, total, rows)
+    elif large and cpu_has_fast_int16():
+        total += rows.sum(0, dtype=torch.float32)
+        int16.add_gram(gram, rows)
+    else:
         reference.add_moments(gram, total, rows)
-        return
+
+
+def cross(left: Tensor, right: Tensor) -> Tensor:
+    if cpu_has_fast_int16():
+        return int16.products(int16.columns_of(left), int16.columns_of(right))
+    return reference.cross(left, right)
+
+
+def _add_moments_in_int8(gram: Tensor, total: Tensor, rows: Tensor) -> None:
     halves = halves_of(rows)
     norms = _squared_norms(halves)
     ordinary = np.isfinite(norms) & (norms <= HUGE * np.median(norms))
@@ -172,17 +186,18 @@ def _squared_norms(halves: Array) -> Array:
 def _column_peaks_and_sums(halves: Array, ordinary: Array, absolute: bool) -> tuple[Array, Array]:
     tokens, width = halves.shape
     tasks = -(-tokens // ROWS_PER_TASK)
-    peaks, sums = np.empty((tasks, width), np.float32), np.empty((tasks, width), np.float32)
+    peaks, sums = np.empty((tasks, width), np.int32), np.empty((tasks, width), np.float32)
+    summed = np.int32(0x7FFFFFFF if absolute else -1)
     for task in prange(tasks):
         for k in range(width):
             peaks[task, k] = sums[task, k] = 0
         for t in range(task * ROWS_PER_TASK, min(tokens, (task + 1) * ROWS_PER_TASK)):
             if ordinary[t]:
                 for k in range(width):
-                    value = widen(halves[t, k])
-                    peaks[task, k] = max(peaks[task, k], abs(value))
-                    sums[task, k] += abs(value) if absolute else value
-    return peaks, sums
+                    bits = np.int32(np.int32(halves[t, k]) << 16)  # which make a faster maximum, as in `_bits`
+                    peaks[task, k] = max(peaks[task, k], np.int32(bits & 0x7FFFFFFF))
+                    sums[task, k] += np.int32(bits & summed).view(np.float32)
+    return peaks.view(np.float32), sums
 
 
 @kernel

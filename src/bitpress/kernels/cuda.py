@@ -16,7 +16,7 @@ PACK_COLUMNS = 512
 VECTOR_TILE = (64, 128)  # points, codes
 VECTOR_RUN = 4096  # codes for one program: a large book is shared out, to fill the device
 
-add_ranges, cholesky = reference.add_ranges, reference.cholesky
+cross, add_ranges, cholesky = reference.cross, reference.add_ranges, reference.cholesky
 extremes, encode, sum_by_code = reference.extremes, reference.encode, reference.sum_by_code
 
 

@@ -21,7 +21,7 @@ class Int8Linear:
     """Balances the channels of the weight against those of the first input, as SmoothQuant does."""
 
     def __init__(self, weight: Tensor, rows: Tensor) -> None:
-        sample = rows[:: len(rows) // LEAST_ROWS]
+        weight, sample = weight.bfloat16(), rows[:: len(rows) // LEAST_ROWS].bfloat16()
         sizes, columns = sample.abs().float().mean(0), weight[::7].float().norm(dim=0)
         factor = (sizes + 0.3 * sizes.median() + 1e-30) ** 0.6 / (columns + 0.1 * columns.median() + 1e-30) ** 0.4
         self._inverse = (factor.median() / factor).numpy()
@@ -31,7 +31,7 @@ class Int8Linear:
         self.accurate = bool(errors.mean() <= MOST_ERROR)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        """`rows [token, in]` to `[token, out]`, both bfloat16."""
+        """`rows [token, in]` to `[token, out]`, in bfloat16."""
         small, steps = _round(rows, self._inverse, len(rows) + -len(rows) % ROW_MULTIPLE)
         output = torch.empty(len(rows), len(self._weight), dtype=torch.bfloat16)
         _to_halves(halves_of(output), torch._int_mm(small, self._weight.T).numpy(), steps, self._scales)

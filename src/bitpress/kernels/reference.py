@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from ..devices import fast_float
 from ..grids.levels import Floating, Levels, Whole
 
 
@@ -24,6 +25,12 @@ def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
     total += rows.sum(0)
     for down, across in strips(len(gram)):
         gram[down, across].addmm_(rows[:, down].T, rows[:, across])
+
+
+def cross(left: Tensor, right: Tensor) -> Tensor:
+    """`leftᵀ right` of two `[token, width]`, as exact as 16 bits make it."""
+    fast = fast_float(left.device)
+    return left.to(fast).T @ right.to(fast)
 
 
 def add_ranges(peaks: Tensor, sizes: Tensor, rows: Tensor) -> None:

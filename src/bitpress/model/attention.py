@@ -1,4 +1,4 @@
-"""Causal attention from bfloat16 matrix products, two to three times as fast on a CPU as torch's fused kernel."""
+"""Causal attention from matrix products. On a CPU, torch's fused kernel takes up to three times as long."""
 
 from typing import Any
 
@@ -14,15 +14,16 @@ QUERIES = 64  # per step: the scores stay in cache, and little is computed above
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, halved: bool = False, **kwargs: Any) -> Tensor:
     """A stand-in for `scaled_dot_product_attention`, which it calls for all but the plain causal case."""
     plain = not args and kwargs.get("is_causal") and kwargs.get("attn_mask") is None and not kwargs.get("dropout_p")
-    suited = value.is_cpu and (halved or value.dtype == fast_float(value.device) == torch.bfloat16) and query.dim() == 4
+    dtype = torch.bfloat16 if halved else value.dtype
+    suited = value.is_cpu and (halved or dtype == fast_float(value.device)) and query.dim() == 4
     if not (plain and suited and QUERIES < query.shape[2] == key.shape[2] and key.shape[1] == value.shape[1]):
         return scaled_dot_product_attention(query, key, value, *args, **kwargs)
 
     batch, heads, length, width = query.shape
-    queries = _whole_steps(query * (kwargs.get("scale") or width**-0.5))
+    queries = _whole_steps(query * (kwargs.get("scale") or width**-0.5), dtype)
     # Softmax ignores a shift of all keys, and without their mean the scores are small enough for 16 bits.
-    keys = _whole_steps(key - key.mean(2, keepdim=True)).flatten(0, 1).contiguous()
-    values = _whole_steps(value).flatten(0, 1).contiguous()
+    keys = _whole_steps(key - key.mean(2, keepdim=True), dtype).flatten(0, 1).contiguous()
+    values = _whole_steps(value, dtype).flatten(0, 1).contiguous()
     future = values.new_full((QUERIES, QUERIES), -torch.inf).triu(1)
     output = value.new_empty(batch, keys.shape[1], heads, value.shape[3]).transpose(1, 2)  # as callers want it next
     for start in range(0, length, QUERIES):
@@ -33,7 +34,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, halved: boo
     return output[:, :, :length]
 
 
-def _whole_steps(states: Tensor) -> Tensor:
+def _whole_steps(states: Tensor, dtype: torch.dtype) -> Tensor:
     """Padded at the end, where no real token looks, so that rows of any length reuse the same compiled products."""
     missing = -states.shape[2] % QUERIES
-    return pad(states.bfloat16(), (0, 0, 0, missing)) if missing else states.bfloat16()
+    return pad(states.to(dtype), (0, 0, 0, missing)) if missing else states.to(dtype)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..kernels import int8
+from ..devices import cpu_has_fast_int8, cpu_has_fast_int16
+from ..kernels import int8, int16
 from .attention import attention
 from .linears import Linear, Slot
 
@@ -22,6 +23,15 @@ PRODUCTS: dict[Any, int] = {
     **dict.fromkeys([torch.addmm, torch.baddbmm], 1),
 }
 
+Integers = type[int8.Int8Linear] | type[int16.Int16Linear] | None
+
+
+def fastest_integers(device: torch.device, *, rough: bool) -> Integers:
+    """Those that are faster than floats here. If the products may be `rough`, an error of 1% is let pass."""
+    if device.type == "cpu" and rough and cpu_has_fast_int8():
+        return int8.Int8Linear
+    return int16.Int16Linear if device.type == "cpu" and cpu_has_fast_int16() else None
+
 
 class Watch(TorchFunctionMode):
     """While entered, calls `see(slot, input)` before each product with one of `linears`.
@@ -30,7 +40,7 @@ class Watch(TorchFunctionMode):
     `inputs` change what a product is given, and `tap` what it gives.
     With `halved`, a float32 model does these products and its attention in bfloat16. Unlike autocast, which some
     models cannot run under, that changes the type of nothing that the model sees.
-    With `in_int8`, large products are done in int8 where that is accurate.
+    Large products are done in `integers`, where that is accurate.
     """
 
     def __init__(
@@ -40,14 +50,15 @@ class Watch(TorchFunctionMode):
         see: Callable[[Slot, Tensor], None] = lambda slot, x: None,
         substitutes: Mapping[str, Tensor] | None = None,
         halved: bool = False,
-        in_int8: bool = False,
+        integers: Integers = None,
         inputs: Mapping[Slot, Callable[[Tensor], Tensor]] | None = None,
         tap: Callable[[Slot, Tensor], Tensor] = lambda slot, output: output,
     ) -> None:
         super().__init__()
         self._inputs, self._tap = inputs, tap
         self._model, self._see, self._substitutes, self._halved = model, see, substitutes or {}, halved
-        self._int8: dict[Slot, int8.Int8Linear] | None = {} if in_int8 else None
+        self._integers = integers
+        self._rounded: dict[object, int8.Int8Linear | int16.Int16Linear] = {}
         self._at = {linear.operand(linear.stored(model)).data_ptr(): linear for linear in linears}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,22 +84,25 @@ class Watch(TorchFunctionMode):
                 substitute.as_strided(weight.shape, weight.stride(), offset),
                 *args[place + 2 :],
             )
-        if func is nn.functional.linear and not kwargs and (output := self._in_int8(linear.slot, *args)) is not None:
+        if not kwargs and (output := self._in_integers(func, args)) is not None:
             return output
         if self._halved and x.dtype == torch.float32 and not kwargs:
             return _multiply(func, *(arg if arg is None else arg.bfloat16() for arg in args)).float()
         return func(*args, **kwargs) if kwargs else _multiply(func, *args)
 
-    def _in_int8(self, slot: Slot, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        if self._int8 is None or not int8.suits(weight, x.shape[:-1].numel()):
+    def _in_integers(self, func: Any, args: Any) -> Tensor | None:
+        place = PRODUCTS[func]
+        x, weight = args[place : place + 2]
+        biases = [bias for bias in (*args[:place], *args[place + 2 :]) if bias is not None]
+        if self._integers is None or not int8.suits(weight, x.shape[:-1].numel()):
             return None
-        rows = x.reshape(-1, x.shape[-1]).bfloat16()
-        if slot not in self._int8:
-            self._int8[slot] = int8.Int8Linear(weight.bfloat16(), rows)
-        if not self._int8[slot].accurate:
+        rows, weight = x.reshape(-1, x.shape[-1]), weight if func is nn.functional.linear else weight.T
+        if (key := (weight.data_ptr(), weight.shape, weight.stride())) not in self._rounded:
+            self._rounded[key] = self._integers(weight, rows)
+        if not self._rounded[key].accurate:
             return None
-        output = self._int8[slot](rows).view(*x.shape[:-1], -1).to(x.dtype)
-        return output if bias is None else output.add_(bias)
+        output = self._rounded[key](rows).view(*x.shape[:-1], -1).to(x.dtype)
+        return output.add_(*biases) if biases else output
 
     def _altered(
         self, inputs: Mapping[Slot, Callable[[Tensor], Tensor]], first: Linear, x: Tensor, weight: Tensor

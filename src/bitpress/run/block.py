@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..devices import cpu_has_fast_int8
 from ..errors import BitpressError, listing
 from ..grids import WHOLE, Fp8Grid, Quantized
 from ..heap import Heap
@@ -17,6 +16,7 @@ from ..model.linears import Linear
 from ..model.probe import Probe
 from ..model.share import Share
 from ..model.stream import Forward, move_on, waiting_at
+from ..model.watch import fastest_integers
 from ..planning import Plan
 from ..progress import by_share
 from ..stats import Needs
@@ -48,6 +48,10 @@ class BlockQuantizer:
     def __init__(self, job: Job, targets: Sequence[Target], heap: Heap) -> None:
         self._job, self._skeleton, self._targets, self._heap = job, job.skeleton, targets, heap
         self._folds: dict[object, list[Fold]] = {}
+        plan = targets[0].plan  # the best effort aims at the source's outputs, so it needs them exact
+        self.integers = (
+            fastest_integers(job.device, rough=not plan.runs_twice) if plan.options.dtype == "auto" else None
+        )
 
     def quantize(self, share: Share, streams: Streams) -> None:
         skeleton, index, step = self._skeleton, share.index, self._job.progress.step
@@ -103,7 +107,7 @@ class BlockQuantizer:
         seconds = self._job.timing.layer(share.index)
         gathering = self._gathering(share, half := self._reporter((seconds.run + seconds.gather) / 2))
         gathering.outputs, gathering.ranges_only = {}, {end.slot for end in (inlet, outlet) if end}
-        quantized = Twins(share, plan.blocks[share.index], plan.needs, twins, sources)
+        quantized = Twins(share, plan.blocks[share.index], plan.needs, self.integers, twins, sources)
         solved: dict[Linear, Quantized] = {}
 
         def solve(groups: list[Group]) -> None:
@@ -153,15 +157,13 @@ class BlockQuantizer:
 
     def _gathering(self, share: Share, report: Callable[[float], None]) -> Gathering:
         job, plans = self._job, [target.plan for target in self._targets]
-        # The best effort aims at the source's outputs, so it needs them exact.
-        rough = plans[0].options.dtype == "auto" and not plans[0].runs_twice
         return Gathering(
             share,
             list(dict.fromkeys(linear for plan in plans for linear in plan.blocks[share.index])),
             Needs(any(plan.needs.gram for plan in plans), any(plan.needs.ranges for plan in plans)),
             job.budget.statistics,
-            in_int8=rough and job.device.type == "cpu" and cpu_has_fast_int8(),
-            report=report,
+            self.integers,
+            report,
         )
 
     def _reporter(self, seconds: float) -> Callable[[float], None]:

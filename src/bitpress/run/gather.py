@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..model.linears import Linear, Slot
 from ..model.share import Share
 from ..model.stream import Forward, hidden_states
-from ..model.watch import Watch
+from ..model.watch import Integers, Watch
 from ..stats import Accumulator, Needs, accumulator_bytes
 
 STARVED_BELOW = 1 / 8  # tokens for each input channel
@@ -49,7 +49,7 @@ class Group:
 
 
 class Gathering:
-    """One block's turn. `in_int8` is as for `Watch`. `report` is told the share that has run.
+    """One block's turn. `report` is told the share that has run.
 
     A block whose statistics need more than `room` bytes is run several times, for a share of its experts each.
     """
@@ -60,13 +60,13 @@ class Gathering:
         linears: Sequence[Linear],
         needs: Needs,
         room: int,
-        in_int8: bool,
+        integers: Integers,
         report: Callable[[float], None],
     ) -> None:
         self._share, self._team, self._device = share, share.team, share.device
         self._model, self._halved = share.skeleton.model, share.skeleton.halved
         self._linears, self._needs, self._room = list(filter(share.holds, linears)), needs, room
-        self._in_int8, self._report = in_int8, report
+        self._integers, self._report = integers, report
         self._slots: dict[Slot, list[Linear]] = {}
         # An expert's linears stay together, as smoothing one changes the others.
         for linear in sorted(self._linears, key=lambda linear: -1 if linear.number is None else linear.number):
@@ -119,7 +119,7 @@ class Gathering:
                 readers[x] = groups[slot], x._version
                 groups[slot].add(as_rows(x, self._halved), forward, openings)
 
-        watch = Watch(self._model, self._linears, see, halved=self._halved, in_int8=self._in_int8)
+        watch = Watch(self._model, self._linears, see, halved=self._halved, integers=self._integers)
         tokens = sum(forward.tokens for forward in forwards)
         forward: Forward | None = None
         for openings in (False, True):  # in turn, so that a rank knows of which kind another's tokens are

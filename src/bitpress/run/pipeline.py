@@ -136,7 +136,7 @@ class Pipeline:
             self._job.team.wait()
         if self._twin and share.index < self._last:
             self._job.progress.step("gathering")
-            with self._twin.block(share.index) as watch:
+            with self._twin.block(share.index, integers=self._quantizer.integers) as watch:
                 move_on(streams.twins, share.block, watch, lambda _: self._advance(0))
         if self._comparison:
             self._job.progress.step("judging")

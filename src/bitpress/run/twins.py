@@ -16,7 +16,7 @@ from ..model.ends import random_signs
 from ..model.linears import Linear, Slot
 from ..model.share import Share
 from ..model.stream import Forward, hidden_states
-from ..model.watch import Watch
+from ..model.watch import Integers, Watch
 from ..stats import Accumulator, Needs
 from .gather import Group, as_rows
 
@@ -34,10 +34,17 @@ class Twins:
     """
 
     def __init__(
-        self, share: Share, linears: Sequence[Linear], needs: Needs, twins: list[Forward], sources: list[Forward]
+        self,
+        share: Share,
+        linears: Sequence[Linear],
+        needs: Needs,
+        integers: Integers,
+        twins: list[Forward],
+        sources: list[Forward],
     ) -> None:
         self._share, self._skeleton, self._linears, self._needs = share, share.skeleton, linears, needs
         self._pairs = list(zip(twins, sources, strict=True))
+        self._integers = integers
         self._rounded: dict[str, Tensor] = {}
 
     def at_inlet(self, inlet: Linear) -> Accumulator:
@@ -141,5 +148,5 @@ class Twins:
                 tell(as_rows(x, self._skeleton.halved).clone())
 
         assert forward.call is not None
-        with Watch(self._skeleton.model, self._linears, see, self._rounded, self._skeleton.halved):
+        with Watch(self._skeleton.model, self._linears, see, self._rounded, self._skeleton.halved, self._integers):
             return hidden_states(forward.call.run(self._share.block, last=False)).flatten(0, -2)

@@ -15,7 +15,7 @@ from ..methods.rtn import rtn
 from ..model.cache import Update, caching_with, find_attention
 from ..model.linears import Linear, Slot
 from ..model.skeleton import Skeleton
-from ..model.watch import Watch
+from ..model.watch import Integers, Watch
 
 
 class Decoded:
@@ -73,7 +73,9 @@ class Decoded:
         return {name: tensors[one] for name, one in stored.items()}
 
     @contextmanager
-    def block(self, index: int, holds: Callable[[Linear], bool] = lambda _: True) -> Iterator[Watch]:
+    def block(
+        self, index: int, holds: Callable[[Linear], bool] = lambda _: True, integers: Integers = None
+    ) -> Iterator[Watch]:
         """Load a block into the skeleton. It is the checkpoint's while it runs inside what this yields."""
         skeleton, linears = self.skeleton, {one: name for one, name in self.blocks[index].items() if holds(one)}
         filled = {linear.parameter for linear in linears if not linear.rearranged}
@@ -95,7 +97,8 @@ class Decoded:
         del tensors
         altered: dict[Slot, Callable[[Tensor], Tensor]] = {slot: alter for slot, alter in inputs.items() if alter}
         with caching_with(skeleton.model, self._cache_roundings(index)):
-            yield Watch(skeleton.model, linears if altered else (), halved=skeleton.halved, inputs=altered)
+            watched = linears if altered or integers else ()
+            yield Watch(skeleton.model, watched, halved=skeleton.halved, integers=integers, inputs=altered)
         skeleton.release_block(index)
 
     def _weights(
