@@ -1,12 +1,19 @@
 """A format is right when somebody else's reader gets the numbers that the solver chose."""
 
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from readers import fields
 from tiny import decompress, load_quantized, logits, quantization_config, read_tensors
+
+import bitpress
 
 GRIDS = [
     {"scheme": scheme, "group_size": 32, "asymmetric": asymmetric}
@@ -74,3 +81,13 @@ def test_both_formats_hold_the_same_weights_in_another_dtype(llama, run, compute
     decoded = decompress(out)
     assert {tensor.dtype for tensor in decoded.values()} == {torch.float16}
     assert all(torch.equal(decoded[f"{name}.weight"], weight.half()) for name, weight in computed.items())
+
+
+def test_a_new_format_is_one_new_file(llama, tmp_path):
+    package = shutil.copytree(Path(bitpress.__file__).parent, tmp_path / "bitpress")
+    (package / "formats/layouts/our_own.py").write_text(
+        "from .awq import Awq\nclass Own(Awq):\n    name = 'our-own'\n    quant_methods = (name,)\n"
+    )
+    command = [sys.executable, "-m", "bitpress", "quantize", llama, "out", "--format", "our-own", "--method", "rtn"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
+    assert quantization_config(tmp_path / "out")["quant_method"] == "our-own"

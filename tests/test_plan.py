@@ -124,7 +124,7 @@ def test_every_rule_is_well_formed(glm, run, monkeypatch):
     data, facts, seen = tomllib.loads(Path(engines.__file__).with_name("rules.toml").read_text()), engines._facts, []
     monkeypatch.setattr(engines, "_facts", lambda *args: seen.extend(facts(*args)) or seen)
     run(glm, method="rtn")
-    assert data["readers"].keys() == FORMATS.keys()
+    assert {engines._engine_of(one) for format in FORMATS.values() for one in format.readers} == data["versions"].keys()
     for rule in data["rule"]:
         named = {name for _, name, _, _ in string.Formatter().parse(rule["refuses"]) if name}
         assert {*rule.get("when", {}), *rule.get("needs", {}), *named} <= {"format", *seen[0]}

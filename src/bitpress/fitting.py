@@ -10,10 +10,10 @@ import torch
 
 from .engines import VERSIONS, Serving, refusal
 from .errors import BitpressError
-from .formats import FORMATS, Contents
+from .formats import Contents, holding
 from .model.linears import Found
 from .model.skeleton import Skeleton
-from .options import family, flag
+from .options import flag
 from .planning import Choice, Plan, choose
 from .progress import Progress
 from .recipe import GROUP_SIZES, Recipe
@@ -92,8 +92,7 @@ class Fitting:
 
     def _open_choices(self, recipe: Recipe) -> Iterator[Recipe]:
         options = recipe.options
-        holding = [name for name, format in FORMATS.items() if family(options.schemes[0]) in format.holds]
-        for name in [options.format] if options.format else holding:
+        for name in [options.format] if options.format else holding(options.schemes[0]):
             with suppress(BitpressError):
                 in_format = recipe.changed(format=name)
                 sizes = (

@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
 from .errors import OptionError
 
@@ -13,7 +15,13 @@ StrPath = str | os.PathLike[str]
 
 SCHEMES = ("w2a16", "w3a16", "w4a16", "w8a16", "w8a8", "w4a8", "fp8", "fp8-block", "nvfp4", "mxfp4", "nf4", "aqlm-KxB")
 Method = Literal["rtn", "gptq", "awq", "smoothquant", "awq+gptq", "smoothquant+gptq", "aqlm"]
-FormatName = Literal["compressed-tensors", "gptq", "awq", "bitsandbytes", "modelopt", "w4afp8", "mlu", "aqlm"]
+# By their files, as importing them would import torch.
+_LAYOUTS = iter_modules([str(Path(__file__).with_name("formats") / "layouts")])
+FORMAT_NAMES = tuple(module.name.replace("_", "-") for module in _LAYOUTS)
+if TYPE_CHECKING:
+    FormatName = str
+else:
+    FormatName = Literal[FORMAT_NAMES]
 FloatName = Literal["auto", "bfloat16", "float16", "float32"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 EngineName = Literal["vllm", "sglang", "tensorrt-llm", "transformers", "vllm-mlu"]
@@ -64,7 +72,7 @@ class Options:
         None, "Scheme", "rtn rounds to nearest, and needs no data. Default: the best for the scheme."
     )
     format: FormatName | None = _option(
-        None, "Scheme", "The layout to write. Default: the first that holds the scheme."
+        None, "Scheme", "The layout to write. Default: the most general that holds the scheme."
     )
     recipe: StrPath | None = _option(
         None,

@@ -10,7 +10,7 @@ import tomli_w
 import torch
 
 from .errors import OptionError, listing
-from .formats import FORMATS, Format
+from .formats import FORMATS, Format, holding
 from .options import SCHEMES, Options, StrPath, family, texts
 from .schemes import Scheme, make_scheme
 
@@ -128,12 +128,11 @@ def _known(values: dict[str, Any], keys: Sequence[str], where: str) -> dict[str,
 
 
 def _format(options: Options, scheme: str) -> Format:
-    holding = [name for name, format in FORMATS.items() if family(scheme) in format.holds]
-    chosen = FORMATS[options.format or holding[0]]
+    chosen = FORMATS[options.format or holding(scheme)[0]]
     if family(scheme) not in chosen.holds:
         raise OptionError(
             f"--format {chosen.name} holds {', '.join(chosen.holds)}, not {scheme}. "
-            f"Change --scheme, or use --format {' or '.join(holding)}."
+            f"Change --scheme, or use --format {' or '.join(holding(scheme))}."
         )
     return chosen(options.mlu_qzeros, options.alpha)
 

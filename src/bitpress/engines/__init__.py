@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ..errors import OptionError
-from ..formats import Contents
+from ..formats import FORMATS, Contents
 from ..formats.base import Matrix
 from ..model.siblings import is_expert
 from ..options import Options, family
@@ -47,7 +47,7 @@ class Serving:
 
 def refusal(engine: str, format: str, contents: Contents, serving: Serving) -> str | None:
     """What keeps the engine from loading this, to follow 'does not load'."""
-    if engine not in map(_engine_of, _DATA["readers"][format]):
+    if engine not in map(_engine_of, FORMATS[format].readers):
         return f"the {format} format"
     every = [{"format": format, **facts} for facts in _facts(engine, contents, serving)]
     for rule in (rule for rule in _DATA["rule"] if engine in rule["read_from"]):
@@ -61,7 +61,7 @@ def refusal(engine: str, format: str, contents: Contents, serving: Serving) -> s
 
 def readers(format: str, contents: Contents, serving: Serving) -> dict[str, str | None]:
     """The engines that read the format, the usual one first, each with its refusal."""
-    return {name: refusal(_engine_of(name), format, contents, serving) for name in _DATA["readers"][format]}
+    return {name: refusal(_engine_of(name), format, contents, serving) for name in FORMATS[format].readers}
 
 
 def announce(refusals: Mapping[str, str | None], progress: Progress) -> None:

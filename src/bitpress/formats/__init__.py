@@ -1,23 +1,26 @@
-"""How quantized weights lie on disk. A format is one module with one subclass of `Format`."""
+"""How quantized weights lie on disk."""
+
+from importlib import import_module
 
 from ..errors import OptionError, listing
-from ..options import family
-from .aqlm import Aqlm
-from .awq import Awq
+from ..options import FORMAT_NAMES, family
 from .base import Contents, Format
-from .bitsandbytes import BitsAndBytes
-from .compressed_tensors import CompressedTensors
-from .gptq import Gptq
-from .mlu import Mlu
-from .modelopt import ModelOpt
-from .w4afp8 import W4afp8
 
-__all__ = ["FORMATS", "Contents", "Format", "check_contents"]
+__all__ = ["FORMATS", "Contents", "Format", "check_contents", "holding"]
 
-# A scheme's default format is the first that holds it.
-FORMATS: dict[str, type[Format]] = {
-    format.name: format for format in (CompressedTensors, Gptq, Awq, BitsAndBytes, ModelOpt, W4afp8, Mlu, Aqlm)
-}
+
+def _format_in(name: str) -> type[Format]:
+    module = import_module(f".layouts.{name.replace('-', '_')}", __name__)
+    classes = (found for found in vars(module).values() if isinstance(found, type) and issubclass(found, Format))
+    return next(found for found in classes if found.__module__ == module.__name__)
+
+
+FORMATS = {format.name: format for format in sorted(map(_format_in, FORMAT_NAMES), key=lambda one: -len(one.holds))}
+
+
+def holding(scheme: str) -> list[str]:
+    """The formats for a scheme. The first, which is the most general, is its default."""
+    return [name for name, format in FORMATS.items() if family(scheme) in format.holds]
 
 
 def check_contents(format: Format, contents: Contents) -> None:

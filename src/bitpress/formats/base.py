@@ -1,4 +1,4 @@
-"""What a format has to say, and the packing that several of them share."""
+"""What a format has to say."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import Spec
-from ..grids import IntGrid, Quantized
-from ..kernels import kernels_for
-from ..kernels.reference import unpack
+from ..grids import Quantized
 from ..model.siblings import expert_number, fused_name, is_expert, matrix_name
 from ..schemes import Scheme
 
@@ -106,6 +104,8 @@ class Format:
     alpha: float | None = None
 
     name: ClassVar[str]
+    readers: ClassVar[tuple[str, ...]]
+    """The engines that load it, the usual one first. `engines/rules.toml` has their limits."""
     quant_methods: ClassVar[tuple[str, ...]]
     """What its configs call it."""
     marker: ClassVar[str]
@@ -189,55 +189,6 @@ class Format:
             input_factor=torch.ones(shape[1]) if self.has_input_factor(scheme) else None,
         )
         return {part: Spec(tuple(x.shape), x.dtype) for part, x in self.encode(blank, scheme, dtype).items()}
-
-
-def symmetric(codes: Tensor, scales: Tensor, scheme: Scheme, **more: Any) -> Quantized:
-    """`scales` may have one row for all outputs, or one for each block of them."""
-    grid, scales = scheme.grid, scales.float().reshape(len(scales) if scales.dim() else 1, -1)
-    height = grid.height if grid.height > 1 else len(codes) // len(scales)
-    scales = scales.repeat_interleave(height, 0)[: len(codes)]
-    zeros = torch.full_like(scales, grid.middle if isinstance(grid, IntGrid) else 0, dtype=torch.uint8)
-    return Quantized(codes, scales, zeros, grid, **more)
-
-
-def distinct_scales(weight: Quantized) -> Tensor:
-    """Without the repeats for outputs that share them."""
-    height = weight.grid.height
-    return weight.scales[:1, 0] if height < 0 else weight.scales[::height]
-
-
-def pack_rows(codes: Tensor, bits: int) -> Tensor:
-    """Each row as a little-endian bit stream, in int32 words."""
-    if codes.is_contiguous() and bits in (4, 8) and codes.shape[1] * bits % 32 == 0:
-        return (codes if bits == 8 else pair_nibbles(codes)).view(torch.int32)
-    return pack_columns(codes.T, bits).T
-
-
-def unpack_rows(words: Tensor, bits: int, count: int) -> Tensor:
-    if bits in (4, 8):
-        packed = words.contiguous().view(torch.uint8)
-        return (packed if bits == 8 else split_nibbles(packed))[:, :count]
-    return unpack(words.T, bits, count).T
-
-
-def pack_columns(codes: Tensor, bits: int) -> Tensor:
-    return kernels_for(codes.device).pack(codes, bits)
-
-
-def pair_nibbles(codes: Tensor) -> Tensor:
-    """Two neighbours of a row in each byte, the first one low."""
-    pairs = codes.contiguous().view(torch.int16)
-    return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
-
-
-def split_nibbles(pairs: Tensor) -> Tensor:
-    wide = pairs.view(torch.uint8).to(torch.int16, memory_format=torch.contiguous_format)
-    return (wide << 4).bitwise_or_(wide).bitwise_and_(0x0F0F).view(torch.uint8)
-
-
-def flip_sign(codes: Tensor, bits: int) -> Tensor:
-    """From codes that count from the lowest level to two's complement, or back."""
-    return codes.view(torch.uint8) ^ 2 ** (bits - 1)
 
 
 def auto_round_settings(config: Json, name: str) -> Json:

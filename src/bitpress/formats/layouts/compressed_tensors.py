@@ -6,16 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nvfp4Grid, Quantized
-from ..kernels.reference import unpack
-from ..model.siblings import fused_name, is_expert
-from ..schemes import Scheme, name_of
-from .base import (
-    Contents,
-    Format,
-    Json,
-    Parts,
-    Unreadable,
+from ...grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nvfp4Grid, Quantized
+from ...kernels.reference import unpack
+from ...model.siblings import fused_name, is_expert
+from ...schemes import Scheme, name_of
+from ..base import Contents, Format, Json, Parts, Unreadable
+from ..packing import (
     distinct_scales,
     flip_sign,
     pack_columns,
@@ -38,6 +34,7 @@ _LAYOUTS = {
 
 class CompressedTensors(Format):
     name = "compressed-tensors"
+    readers = ("vLLM", "SGLang", "transformers", "TensorRT-LLM")
     quant_methods = (name,)
     marker = "weight_scale"
     holds = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8", *_LAYOUTS)

@@ -3,16 +3,18 @@
 import torch
 from torch import Tensor
 
-from ..grids import WHOLE, IntGrid, Quantized
-from ..kernels.reference import unpack
-from ..schemes import Scheme
-from .base import Contents, Format, Json, Parts, Unreadable, auto_round_settings, pack_columns
+from ...grids import WHOLE, IntGrid, Quantized
+from ...kernels.reference import unpack
+from ...schemes import Scheme
+from ..base import Contents, Format, Json, Parts, Unreadable, auto_round_settings
+from ..packing import pack_columns
 
 _ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs in each word, from its lowest nibble
 
 
 class Awq(Format):
     name = "awq"
+    readers = ("vLLM", "SGLang", "transformers with GPTQModel")
     quant_methods = (name,)
     marker = "qweight"
     holds = ("w4a16",)

@@ -6,19 +6,12 @@ import re
 import torch
 from torch import Tensor
 
-from ..grids import Nf4Grid, Quantized
-from ..grids.levels import Listed
-from ..grids.normal import NF4, RUN, scale_codes, scale_levels
-from ..schemes import Scheme
-from .base import (
-    Contents,
-    Format,
-    Json,
-    Parts,
-    Unreadable,
-    split_nibbles,
-    symmetric,
-)
+from ...grids import Nf4Grid, Quantized
+from ...grids.levels import Listed
+from ...grids.normal import NF4, RUN, scale_codes, scale_levels
+from ...schemes import Scheme
+from ..base import Contents, Format, Json, Parts, Unreadable
+from ..packing import split_nibbles, symmetric
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 _STATE_BYTES = 200  # padded with spaces, as every size is fixed before any number is known
@@ -26,6 +19,7 @@ _STATE_BYTES = 200  # padded with spaces, as every size is fixed before any numb
 
 class BitsAndBytes(Format):
     name = "bitsandbytes"
+    readers = ("transformers", "vLLM with vllm-bnb-plugin", "SGLang")
     quant_methods = (name,)
     marker = "weight.absmax"
     holds = ("nf4",)

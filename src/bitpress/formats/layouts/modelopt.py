@@ -7,22 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..grids import Quantized
-from ..grids.levels import E4M3
-from ..model.siblings import fused_name
-from ..schemes import Scheme, make_scheme
-from .base import (
-    Contents,
-    Format,
-    Json,
-    Parts,
-    Unreadable,
-    first_reason,
-    flip_sign,
-    pair_nibbles,
-    split_nibbles,
-    symmetric,
-)
+from ...grids import Quantized
+from ...grids.levels import E4M3
+from ...model.siblings import fused_name
+from ...schemes import Scheme, make_scheme
+from ..base import Contents, Format, Json, Parts, Unreadable, first_reason
+from ..packing import flip_sign, pair_nibbles, split_nibbles, symmetric
 
 _ALGORITHMS = {"w4a8": "W4A8_AWQ", "fp8": "FP8", "nvfp4": "NVFP4"}
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}  # the layout's version: loaders tell the format by this entry
@@ -30,6 +20,7 @@ _PRODUCER = {"name": "modelopt", "version": "0.49.0"}  # the layout's version: l
 
 class ModelOpt(Format):
     name = "modelopt"
+    readers = ("TensorRT-LLM", "vLLM", "SGLang")
     quant_methods = (name,)
     marker = "weight_scale"
     holds = tuple(_ALGORITHMS)

@@ -6,24 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..grids import WHOLE, Quantized
-from ..schemes import Scheme, make_scheme
-from .base import (
-    Contents,
-    Format,
-    Json,
-    Parts,
-    Unreadable,
-    first_reason,
-    flip_sign,
-    pair_nibbles,
-    split_nibbles,
-    symmetric,
-)
+from ...grids import WHOLE, Quantized
+from ...schemes import Scheme, make_scheme
+from ..base import Contents, Format, Json, Parts, Unreadable, first_reason
+from ..packing import flip_sign, pair_nibbles, split_nibbles, symmetric
 
 
 class Mlu(Format):
     name = "mlu"
+    readers = ("vllm-mlu",)
     quant_methods = ("smoothquant", "weightonly")
     marker = "qweight"
     holds = ("w8a8", "w8a16", "w4a16")

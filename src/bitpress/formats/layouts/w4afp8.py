@@ -3,25 +3,16 @@
 import torch
 from torch import Tensor
 
-from ..grids import Quantized
-from ..model.siblings import is_expert
-from ..schemes import Scheme, make_scheme
-from .base import (
-    Contents,
-    Format,
-    Json,
-    Parts,
-    distinct_scales,
-    first_reason,
-    flip_sign,
-    pair_nibbles,
-    split_nibbles,
-    symmetric,
-)
+from ...grids import Quantized
+from ...model.siblings import is_expert
+from ...schemes import Scheme, make_scheme
+from ..base import Contents, Format, Json, Parts, first_reason
+from ..packing import distinct_scales, flip_sign, pair_nibbles, split_nibbles, symmetric
 
 
 class W4afp8(Format):
     name = "w4afp8"
+    readers = ("SGLang", "vLLM")
     quant_methods = (name,)
     marker = "weight_scale_inv"
     holds = ("w4a8",)
