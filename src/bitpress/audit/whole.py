@@ -11,6 +11,7 @@ from ..result import Finding
 from ..verdict.decoded import Decoded
 from .linears import Seen
 
+MAPPED_FROM = 2**26  # bytes; each mapping reads the file's header anew
 STRAY_SIZE = 40  # times that of the same projection in other layers
 
 # Tensors that sound checkpoints have and transformers does not load.
@@ -61,7 +62,7 @@ def against_model(stored: QuantizedCheckpoint, model: Decoded, source: Stored | 
 
 def unquantized(stored: QuantizedCheckpoint) -> Iterator[Finding]:
     for name in stored.others:
-        if not is_sound(stored.read([name], mapped=True)[name]):
+        if not is_sound(stored.read([name], mapped=stored.specs[name].nbytes > MAPPED_FROM)[name]):
             yield Finding(name, "holds NaN or infinity.")
     for name, scale in stored.read(stored.kv_scales).items():
         if not ((scale.float() > 0) & scale.float().isfinite()).all():

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,6 +22,7 @@ from .location import Location, files_in, read_json
 
 Tensors = dict[str, Tensor]
 
+OPEN_FILES = 4
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TYPES = {name: dtype for dtype, name in SAFETENSORS_TYPES.items()}
 
@@ -32,6 +34,7 @@ class Stored:
         self.location = location
         self.config = read_json(location.folder / "config.json")
         self._file_of: dict[str, Path] = {}
+        self._opened = lru_cache(OPEN_FILES)(_open)  # opening parses the header, which may list 100,000 tensors
         self.specs = self._stored = self._list()
 
         weights: Counter[torch.dtype] = Counter({torch.bfloat16: 0})
@@ -47,7 +50,7 @@ class Stored:
         for name in names:
             by_file.setdefault(self._file_of[name], []).append(name)
         self.location.fetch(by_file)
-        return {name: tensor for path, held in by_file.items() for name, tensor in _read(path, held, mapped).items()}
+        return {name: x for path, held in by_file.items() for name, x in self._read(path, held, mapped).items()}
 
     def read_part(self, name: str, part: slice) -> Tensor:
         """A slice along the first dimension. The rest of the tensor is not read."""
@@ -77,6 +80,13 @@ class Stored:
         paths = [path for name in files_in(self.location.folder) if (path := self.location.folder / name).is_file()]
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         return hashlib.sha256(repr(stamps).encode()).hexdigest()
+
+    def _read(self, path: Path, names: list[str], mapped: bool) -> Tensors:
+        if path.suffix != ".safetensors":
+            tensors = _unpickle(path)
+            return {name: tensors[name].detach().clone(memory_format=torch.contiguous_format) for name in names}
+        file = _open(path, "mmap") if mapped else self._opened(path)
+        return {name: file.get_tensor(name) for name in names}
 
     def _list(self) -> dict[str, Spec]:
         location, stored = self.location, {}
@@ -167,7 +177,7 @@ def _header(location: Location, path: Path) -> dict[str, Spec]:
             location.fetch([path])
             if path.suffix != ".safetensors":
                 return {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in _unpickle(path).items()}
-            with safe_open(path, "pt", backend="pread") as file:
+            with _open(path) as file:
                 slices = {name: file.get_slice(name) for name in file.offset_keys()}
                 entries = {name: (entry.get_shape(), entry.get_dtype()) for name, entry in slices.items()}
         return {name: Spec(tuple(shape), _TYPES[dtype]) for name, (shape, dtype) in entries.items()}
@@ -177,12 +187,8 @@ def _header(location: Location, path: Path) -> dict[str, Spec]:
         raise BitpressError(f"{path} holds {error} tensors. Start from a 16-bit or FP8 checkpoint.") from None
 
 
-def _read(path: Path, names: list[str], mapped: bool) -> dict[str, Tensor]:
-    if path.suffix != ".safetensors":
-        tensors = _unpickle(path)
-        return {name: tensors[name].detach().clone(memory_format=torch.contiguous_format) for name in names}
-    with safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
-        return {name: file.get_tensor(name) for name in names}
+def _open(path: Path, backend: str = "pread") -> Any:
+    return safe_open(path, "pt", backend=backend)
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
