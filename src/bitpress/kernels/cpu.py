@@ -285,10 +285,14 @@ def _sweep(
         steps, offsets = scale[b, first:], zero[b, first:]
         for j in range(inputs - 1, -1, -1):
             _copy(aim, target[b, j, first:], count)
-            for i in range(j + 1, inputs):
-                share = feed[b, j, i]
+            shares = feed[b, j]
+            for i in range(j + 1, j + 1 + (inputs - j - 1) % 4):
                 for n in range(TILE):
-                    aim[n] += share * missed[i, n]
+                    aim[n] += shares[i] * missed[i, n]
+            for i in range(inputs - 4, j, -4):  # four at a time, or storing `aim` would set the pace
+                p, q, r, s = shares[i], shares[i + 1], shares[i + 2], shares[i + 3]
+                for n in range(TILE):
+                    aim[n] += p * missed[i, n] + q * missed[i + 1, n] + r * missed[i + 2, n] + s * missed[i + 3, n]
             exact, chosen = weight[b, j, first:], codes[b, j, first:]
             for n in range(count):
                 code, value = _nearest(aim[n] / steps[n], offsets[n], levels)

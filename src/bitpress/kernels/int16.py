@@ -118,9 +118,9 @@ def _round_columns(pairs: Array, values: Array) -> Array:
 @kernel
 def _multiply(output: Array, left: Array, left_steps: Array, right: Array, right_steps: Array, add: bool) -> None:
     """Into the last columns of `output`."""
-    tiles, skipped = -(-len(left_steps) // TILE), output.shape[1] - len(right_steps)
-    for task in prange(tiles * -(-len(right_steps) // TILE)):
-        top, first = np.int64(task) % tiles * TILE, np.int64(task) // tiles * TILE
+    tiles, skipped = -(-len(right_steps) // TILE), output.shape[1] - len(right_steps)
+    for task in prange(-(-len(left_steps) // TILE) * tiles):
+        top, first = np.int64(task) // tiles * TILE, np.int64(task) % tiles * TILE
         down, across = left_steps[top : top + TILE], right_steps[first : first + TILE]
         sums = np.empty((TILE, TILE), np.int32)
         for j in range(0, len(across), PANEL):

@@ -26,18 +26,18 @@ class Share:
     ) -> None:
         self.skeleton, self.index, self.team, self.device = skeleton, index, team, device
         self.block = skeleton.blocks[index]
-        experts = [linear for linear in linears if linear.expert is not None and team.size > 1]
+        experts = [linear for linear in linears if linear.expert is not None]
         modules = {skeleton.model.get_submodule(linear.parameter.rpartition(".")[0]) for linear in experts}
         self._count = 1 + max((linear.expert or 0 for linear in experts), default=0)
         # `has_gate` marks transformers' common interface: hidden states, their experts, and the weights.
-        divisible = len(modules) == 1 and all(hasattr(one, "has_gate") for one in modules) and self._count >= team.size
-        self._module: nn.Module | None = modules.pop() if divisible else None
+        divisible = len(modules) == 1 and all(hasattr(one, "has_gate") for one in modules)
+        self._module: nn.Module | None = modules.pop() if divisible and 1 < team.size <= self._count else None
         self._own = range(*(-(-rank * self._count // team.size) for rank in (team.rank, team.rank + 1)))
-        own = [linear for linear in experts if self.owns(linear)]
-        self._single = [linear for linear in own if not linear.stacked_in_source]
+        # These go straight to their places. transformers would copy them three times over.
+        self._single = [linear for linear in experts if self.holds(linear) and not linear.stacked_in_source]
         self._stacks = {
             linear.parameter: linear.origin
-            for linear in own
+            for linear in filter(self.owns, experts)
             if linear.stacked_in_source and skeleton.origins[linear.parameter][0].part is None
         }
         self._filled = {*self._stacks, *(linear.parameter for linear in self._single)}
