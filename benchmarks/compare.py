@@ -8,12 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import BITPRESS, flags, measure, write_rows
+from measure import BITPRESS, flags, in_python, measure, write_rows
 from transformers import AutoTokenizer
 
 import bitpress
 
-API = "import bitpress, json, sys; bitpress.quantize(*sys.argv[1:3], **json.loads(sys.argv[3]))"
 GPTQ = {"method": "gptq"}
 # For each contest: the peer's script with its arguments, and our jobs with their options.
 CONTESTS = {
@@ -80,7 +79,7 @@ def main() -> None:
             brief = {"samples": 1, "only": "*.0.*", "overwrite": True, "no_eval": True, "log_level": "error"}
             bitpress.quantize(args.model, work / "warm", **options | brief)
             if job == "python":
-                return [sys.executable, "-c", API, args.model, work / job, json.dumps(options | {"no_eval": True})]
+                return in_python("quantize", args.model, work / job, no_eval=True, **options)
             return [*BITPRESS, args.model, work / job, *flags(options)]
 
         print("| Job | Seconds | Speed-up | Peak MB | KL by text | Mean KL | Of the peer's |\n|" + "---|" * 7)

@@ -4,7 +4,7 @@ The floor is start-up, plus the method's operations at this machine's measured r
 """
 
 import argparse
-import json
+import compileall
 import random
 import shutil
 import sys
@@ -13,9 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from floor import disk_rate, floor
-from measure import BITPRESS, COMMAND, Cost, flags, measure, random_model, random_rows
+from measure import BITPRESS, COMMAND, Cost, flags, in_python, measure, random_model, random_rows
 
-API = "import bitpress, json, sys; getattr(bitpress, sys.argv[1])(*json.loads(sys.argv[2]), **json.loads(sys.argv[3]))"
+import bitpress
+
 BASE = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_hidden_layers": 4}
 BASE |= {"num_key_value_heads": 4, "vocab_size": 32000, "max_position_embeddings": 2048}
 EXPERTS = {"num_experts": 24, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
@@ -54,6 +55,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="*", help="besides the default, only those with these values; or `commands`")
     parser.add_argument("--peer-python", help="an interpreter with llmcompressor, to run its GPTQ on each input")
     args = parser.parse_args()
+    compileall.compile_dir(Path(bitpress.__file__).parent, quiet=1)  # as pip does, even where Python writes no bytecode
     importing = [sys.executable, "-c", "import gc, os; gc.disable(); import bitpress.commands.quantize; os._exit(0)"]
     start_up = min(measure(*importing).seconds for _ in range(3))
     print(
@@ -77,9 +79,6 @@ def rows(name: str, work: Path, only: list[str] | None, peer: str | None) -> Ite
     def fresh(*command: object) -> Cost:
         shutil.rmtree(out, ignore_errors=True)
         return measure(*command)
-
-    def in_python(function: str, *paths: Path, **options: object) -> list[object]:
-        return [sys.executable, "-c", API, function, json.dumps(list(map(str, paths))), json.dumps(options)]
 
     jobs = [own for own in JOBS.get(name, []) if only is None or set(only) & set(own.values())]
     for own in [*jobs, {}]:  # the default last, as the commands read its output
@@ -105,7 +104,7 @@ def rows(name: str, work: Path, only: list[str] | None, peer: str | None) -> Ite
         ]:
             yield f"`{command}`", measure(*COMMAND, command, *paths, *flags(options)), None
             yield f"`{command}` in Python", measure(*in_python(function, *paths, **options)), None
-    if peer:
+    if peer and kind != "gpt2":  # in which it finds no linear
         script = Path(__file__).with_name("peer_llmcompressor.py")
         yield (
             "llm-compressor's GPTQ",

@@ -32,14 +32,14 @@ def floor(model: object, disk: float, **given: object) -> dict[str, float]:
         else Calibration()
     )
     work, rates = planner.workload([plan], rows, 1), measure_rates(device, 0.3)
-    # The best effort takes two models through each layer, in 16 bits, and sums a matrix more at each end of it.
-    passes, product = (2, rates.fine) if plan.runs_twice else (1, rates.small)
+    # The best effort takes some rows through two models, in 16 bits, and sums a matrix more at each end of a layer.
+    passes, product = 1 + plan.twin_share, rates.fine if plan.runs_twice else rates.small
     found = dict.fromkeys(["gathering", "solving"], 0.0)
     for index, layer in enumerate(work.layers[: max(plan.layers) + 1]):
         tokens = work.rows.tokens + work.openings.tokens * (index <= len(work.layers) // 2)
         widest = max(matrix.inputs for matrix in layer.matrices if matrix.copies == 1)
         found["gathering"] += passes * 4 * work.rows.pairs * work.hidden / rates.half
-        found["gathering"] += plan.runs_twice * 2 * tokens * work.hidden * (work.hidden + widest) / rates.fine
+        found["gathering"] += plan.twin_share * 2 * tokens * work.hidden * (work.hidden + widest) / rates.fine
         for matrix in layer.matrices:
             seen, width, size = tokens * matrix.share * matrix.copies, matrix.inputs, matrix.size * matrix.copies
             found["gathering"] += passes * 2 * seen * matrix.size / product

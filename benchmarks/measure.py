@@ -43,6 +43,11 @@ def flags(options: dict[str, object]) -> list[object]:
     return [word for word in words if word is not True]
 
 
+def in_python(function: str, *paths: object, **options: object) -> list[object]:
+    """The command that calls a function of the API."""
+    return [sys.executable, "-c", f"import bitpress; bitpress.{function}(*{list(map(str, paths))!r}, **{options!r})"]
+
+
 def write_rows(path: Path, rows: list[list[int]]) -> Path:
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     return path

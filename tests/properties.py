@@ -29,7 +29,7 @@ def correlated(tokens, width=256):
 
 
 def statistics(rows, length=None, step=10**9):
-    sums = Accumulator(rows.shape[1], rows.device, Needs(ranges=True))
+    sums = Accumulator(rows.shape[1], rows.device, Needs())
     for part in rows.split(step):
-        sums.add(part, length)
+        sums.add_moments(part, length)
     return sums.statistics(keep=False)

@@ -67,9 +67,8 @@ def test_architecture(kind, tmp_path, run):
 def test_best_effort_on_ragged_rows(kind, dtype, tmp_path, run):
     source = save_model(tmp_path / "source", kind, dtype=dtype)
     rows = [row[:length] for row, length in zip(token_rows(), (96, 70, 70, 3), strict=True)]
-    check_output(
-        source, run(source, scheme="w8a16", effort="best", data=rows).out, tolerance=0.06
-    )  # aimed off the source's weights
+    out = run(source, scheme="w8a16", effort="best", data=rows).out
+    check_output(source, out, tolerance=0.08)  # aimed off the source's weights
 
 
 @pytest.mark.parametrize(
@@ -79,11 +78,11 @@ def test_best_effort_on_ragged_rows(kind, dtype, tmp_path, run):
 )
 def test_more_effort_gives_less_error(kind, changes, tmp_path, run):
     source = save_model(tmp_path / "source", kind, initializer_range=0.08, **changes)
-    rows, unseen = token_rows(48, 128), token_rows(16, 128, seed=1)
+    rows, unseen = token_rows(144, 128), token_rows(16, 128, seed=1)
     wanted = CAUSAL.from_pretrained(source)(unseen).logits
     outputs = [
         run(source, method="rtn"),
-        *(run(source, data=rows, method="gptq", effort=e) for e in ("balanced", "best")),
+        *(run(source, data=rows, samples=len(rows), method="gptq", effort=e) for e in ("balanced", "best")),
     ]
     nearest, balanced, best = (relative_error(load_quantized(one.out)(unseen).logits, wanted) for one in outputs)
     assert best < 0.99 * balanced

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from tiny import read_tensors, save_model
+from tiny import read_tensors, save_model, token_rows
 
 from bitpress.run import block
 from bitpress.run.twins import Twins
+from bitpress.stats import Accumulator
 
 
 @pytest.fixture
@@ -53,3 +54,17 @@ def test_the_inlets_outputs_are_solved_with_their_couplings(kind, names, monkeyp
     monkeypatch.setattr(Twins, "couplings", lambda *given: {})
     plain = read_tensors(run(source, effort="best").out)
     assert not any(torch.equal(*(x[f"{one.name}.weight_packed"] for x in (coupled, plain))) for one in found)
+
+
+@pytest.mark.parametrize(("scheme", "twinned"), [("w4a16", [90, 60, 30]), ("w2a16", list(range(90, 20, -10)))])
+def test_every_token_counts_once_at_the_ends_and_twins_reach_every_layer(scheme, twinned, llama, monkeypatch, run):
+    counts, absorb = [], Accumulator.absorb
+
+    def counting(own, other):
+        absorb(own, other)
+        counts.append((other.tokens, own.statistics(keep=True).tokens.item(), *other.misses))
+
+    monkeypatch.setattr(Accumulator, "absorb", counting)
+    rows = [[1, *row[: length - 1]] for row, length in zip(token_rows(7), range(30, 100, 10), strict=True)]
+    run(llama, scheme=scheme, effort="best", data=rows, no_eval=True)
+    assert counts == 2 * [(sum(twinned), sum(map(len, rows)), kind) for kind in ("drift", "pull")]

@@ -125,7 +125,7 @@ def test_coupled_outputs_keep_their_errors_out_of_the_costly_direction(grid):
 def test_aiming_makes_up_for_a_drifted_input(kind):
     source, weight = correlated(8000), torch.randn(1, 16, 256)
     drifted, sums = 0.8 * source, Accumulator(256, CPU, Needs(ranges=True))
-    sums.add(drifted)
+    sums.add_moments(drifted)
     sums.add_miss(kind, drifted, source - drifted if kind == "drift" else (source - drifted) @ weight[0].T)
     inputs = sums.statistics(keep=False)
     aimed = aim_at_source(weight, inputs, factorize(inputs, GRID))
@@ -135,8 +135,9 @@ def test_aiming_makes_up_for_a_drifted_input(kind):
 
 def test_openings_reach_the_peaks_but_cannot_drown_out_the_text():
     rows, sums = torch.randn(4096, 256), Accumulator(256, CPU, Needs(ranges=True))
-    sums.add(rows)
-    sums.add(1000 * torch.randn(64, 256), 1, openings=True)
+    for part, openings in [(rows, False), (1000 * torch.randn(64, 256), True)]:
+        sums.add_ranges(part, openings)
+        sums.add_moments(part, openings=openings)
     ranges = sums.ranges()
     assert ranges.peaks.min() > 1000 > ranges.sample.max()
     torch.testing.assert_close(ranges.sizes, rows.abs().sum(0), rtol=0.01, atol=0)

@@ -26,6 +26,7 @@ from .schemes import Scheme, make_scheme
 from .stats import Needs
 
 ODD_SHARE = 0.05  # so few weights may be left for their shape, unless the user chose the group size
+TWIN_SHARE = 1 / 3  # all rows would give 6% less KL, in 1.6 times the time
 
 SKIPPED = "by --skip or --only"
 ODD_SHAPE = "odd shape"
@@ -92,6 +93,11 @@ class Plan:
     @cached_property
     def folds(self) -> bool:
         return _folds(self.format, self.schemes.values())
+
+    @cached_property
+    def twin_share(self) -> float:
+        """Of the rows, those that go through the quantized model too."""
+        return 0 if not self.runs_twice else 1 if self.tunes else TWIN_SHARE
 
     @cached_property
     def runs_twice(self) -> bool:

@@ -102,16 +102,26 @@ class Accumulator:
         self._sums: tuple[Tensor, Tensor] | None = None
         self.misses: dict[str, Tensor] = {}
 
-    def add(self, rows: Tensor, length: int | None = None, openings: bool = False) -> None:
-        """`rows` is `[token, in]`. If they are whole sequences, one after another, `length` is that of each.
-
-        `openings` are first tokens with nothing after them.
-        """
+    def add_ranges(self, rows: Tensor, openings: bool = False) -> None:
+        """`rows` is `[token, in]`. `openings` are first tokens with nothing after them."""
         if (room := GLIMPSE_ROWS - len(self.glimpse)) and not openings:
             seen = rows[1 :: len(rows) // room | 1][:room].float()
             self.glimpse = torch.cat([self.glimpse, torch.nn.functional.normalize(seen)])
-        if self.needs.ranges:
-            self._add_ranges(rows, typical=not (openings and self._sampled))
+        if not (self.needs.ranges and len(rows)):
+            return
+        typical = not (openings and self._sampled)
+        kernels_for(self.device).add_ranges(self._peaks, self._sizes if typical else self._sizes.clone(), rows)
+        if not typical:
+            return
+        self._sampled += len(rows)
+        # Strides are powers of three, which do not fall into step with the usual lengths of rows.
+        while self._sampled > SAMPLE_ROWS * self._stride:
+            self._sample, self._stride = self._sample[::3], 3 * self._stride
+        first = (len(rows) - self._sampled) % self._stride
+        self._sample = torch.cat([self._sample, rows[first :: self._stride].bfloat16()])
+
+    def add_moments(self, rows: Tensor, length: int | None = None, openings: bool = False) -> None:
+        """If `rows` are whole sequences, one after another, `length` is that of each."""
         if not self.needs.gram:
             self.tokens += len(rows)
             return
@@ -134,6 +144,13 @@ class Accumulator:
         """`miss` is what these `rows` should gain, or for a pull, their outputs."""
         product = kernels_for(self.device).cross(miss, rows)
         self.misses[kind] = self.misses[kind].add_(product) if kind in self.misses else product.float()
+
+    def absorb(self, other: "Accumulator") -> None:
+        """Take over the moments and the misses of further tokens, once both are pooled."""
+        own, theirs = self.statistics(keep=True), other.statistics(keep=False)
+        self.tokens, self.misses = self.tokens + other.tokens, other.misses
+        sums = own.gram.add_(theirs.gram), own.total + theirs.total, own.tokens + theirs.tokens
+        self._statistics = Statistics(*sums, theirs.drift, theirs.pull)
 
     def is_finite(self) -> bool:
         parts = [self._peaks, self._sizes, *self._waiting, *self.misses.values()]
@@ -196,16 +213,3 @@ class Accumulator:
             total = torch.zeros(self.width, dtype=torch.float32, device=self.device)
             self._sums = total.new_zeros(self.width, self.width), total
         return self._sums
-
-    def _add_ranges(self, rows: Tensor, typical: bool) -> None:
-        if not len(rows):
-            return
-        kernels_for(self.device).add_ranges(self._peaks, self._sizes if typical else self._sizes.clone(), rows)
-        if not typical:
-            return
-        self._sampled += len(rows)
-        # Strides are powers of three, which do not fall into step with the usual lengths of rows.
-        while self._sampled > SAMPLE_ROWS * self._stride:
-            self._sample, self._stride = self._sample[::3], 3 * self._stride
-        first = (len(rows) - self._sampled) % self._stride
-        self._sample = torch.cat([self._sample, rows[first :: self._stride].bfloat16()])

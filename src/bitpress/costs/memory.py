@@ -90,7 +90,7 @@ def budget_for(work: Workload, caps: Caps, device: torch.device, first_rung: int
         )
         host_room, gpu_room = max(caps.host - least_host, 0), max((caps.gpu or 0) - least_gpu, 0)
 
-        tokens = (work.rows.tokens + work.openings.tokens) * (1 + work.runs_twice)
+        tokens = round(work.rows.tokens * (1 + work.twin_share)) + work.openings.tokens
         tokens += work.held.tokens * (1 + len(work.plans))
         activations = tokens * work.hidden * work.working * budget.copies
         on_gpu = min(activations, int(gpu_room / MARGIN))
@@ -153,7 +153,7 @@ def _working_set(work: Workload, budget: Budget, device: torch.device) -> tuple[
     converting = work.vocabulary * work.hidden * work.stored * (work.working != work.stored)
     logits = 20 * max(logits_at_once(device), 64 * work.vocabulary) * bool(work.held.tokens)
     blocks = max(_block(work, layer, budget, device) for layer in set(work.layers))
-    threads = PER_BATCH * (work.rows.batches(budget.batch_tokens) * (1 + work.runs_twice))
+    threads = PER_BATCH * work.rows.batches(budget.batch_tokens) * (1 + work.twin_share)
     if device == CPU:
         varied = work.rows.lengths > 8 or any(matrix.copies > 1 for layer in work.layers for matrix in layer.matrices)
         # A lone pass embeds its rows before any kernel is loaded, and every pass lets go of them before it scores.

@@ -105,8 +105,8 @@ class Timing:
         )
         shares = min(math.ceil(needed / self._room), max((m.copies for m in layer.matrices), default=1))
         gather += max(shares - 1, 0) * run
-        if work.runs_twice and solved:  # the quantized model runs before the outlet is solved, and again after
-            run, gather = 2 * run, run + 1.5 * gather
+        if solved:  # twins run before the outlet is solved, and again after
+            run, gather = run + work.twin_share * run, gather + work.twin_share * (run + gather / 2)
         decoding = self._seconds(passed=DECODE_BYTES * layer.weights, calls=60 * sum(m.copies for m in layer.matrices))
         judging = self._forward(layer, work.held, rates.half)
         return Seconds(

@@ -87,6 +87,10 @@ class Workload:
     def runs_twice(self) -> bool:
         return any(plan.runs_twice for plan in self.plans)
 
+    @property
+    def twin_share(self) -> float:
+        return max(plan.twin_share for plan in self.plans)
+
 
 def measure_workload(
     skeleton: Skeleton,

@@ -22,7 +22,7 @@ from ..stats import Statistics
 
 BLOCK = 128  # inputs rounded by one kernel call
 SHRINKAGE = 0.55
-AIM = 0.4  # how far `aim_at_source` goes; the whole way overfits the calibration data
+AIM = 0.5  # how far `aim_at_source` goes; the whole way overfits the calibration data
 
 
 @dataclass(frozen=True)

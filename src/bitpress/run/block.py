@@ -20,7 +20,7 @@ from ..model.watch import fastest_integers
 from ..planning import Plan
 from ..progress import by_share
 from ..stats import Needs
-from .gather import Gathering, Group
+from .gather import NO_TWINS, Gathering, Group, Twinned
 from .job import Job
 from .smoothing import Smoothing
 from .solve import Solver
@@ -33,15 +33,16 @@ class Streams(NamedTuple):
     """The batches on their way through the model."""
 
     sources: list[Forward]
-    twins: list[Forward]
-    """The same rows in the quantized model, for the best effort."""
+    twins: dict[Forward, Forward]
+    """For the best effort: the rows of some sources, in the quantized model."""
     probes: list[Forward]
 
     def at(self, block: int) -> "Streams":
-        return Streams(*(waiting_at(block, forwards) for forwards in self))
+        twins = {source: twin for source, twin in self.twins.items() if waiting_at(block, [twin])}
+        return Streams(waiting_at(block, self.sources), twins, waiting_at(block, self.probes))
 
     def without_openings(self) -> "Streams":
-        return Streams(*([one for one in forwards if one.length > 1] or forwards for forwards in self))
+        return self._replace(sources=[one for one in self.sources if one.length > 1] or self.sources)
 
 
 class BlockQuantizer:
@@ -105,9 +106,10 @@ class BlockQuantizer:
         skeleton, plan, smoothing, step = self._skeleton, target.plan, solver.smoothing, self._job.progress.step
         (inlet, outlet, gains), (sources, twins, _) = self._ends(share, plan, probe), streams
         seconds = self._job.timing.layer(share.index)
-        gathering = self._gathering(share, half := self._reporter((seconds.run + seconds.gather) / 2))
-        gathering.outputs, gathering.ranges_only = {}, {end.slot for end in (inlet, outlet) if end}
-        quantized = Twins(share, plan.blocks[share.index], plan.needs, self.integers, twins, sources)
+        running, ends = seconds.run + seconds.gather, {end.slot for end in (inlet, outlet) if end}
+        of_source = running / (1 + 2 * plan.twin_share)
+        gathering = self._gathering(share, self._reporter(of_source), Twinned(twins, ends))
+        quantized = Twins(share, plan.blocks[share.index], self.integers, twins)
         solved: dict[Linear, Quantized] = {}
 
         def solve(groups: list[Group]) -> None:
@@ -118,21 +120,26 @@ class BlockQuantizer:
             step("gathering")
 
         drifted = {inlet.slot: quantized.at_inlet(inlet)} if inlet else {}
-        solver.couplings = quantized.couplings(inlet) if inlet and plan.schemes[inlet].uses_gptq else {}
+        couplings = quantized.couplings(inlet) if inlet and plan.schemes[inlet].uses_gptq else {}
+        last: list[Group] = []
         for groups in map(self._checked, gathering.from_source(sources)):
             smoothing.choose(groups)
-            groups = [Group(group.linears, drifted.get(group.slot, group.inputs)) for group in groups]
-            solve([group for group in groups if group.inputs.needs.gram])
+            for group in (group for group in groups if group.slot in drifted):
+                group.inputs.absorb(drifted.pop(group.slot))
+                group.couplings = couplings
+            last += [group for group in groups if outlet in group.linears]
+            solve([group for group in groups if group not in last])
         if outlet and gains is not None:
-            solve([quantized.at_outlet(outlet, gains, gathering.outputs, half)])
+            report = self._reporter(running - of_source)
+            last[0].inputs.absorb(quantized.at_outlet(outlet, gains, gathering.outputs, report))
+            solve(last)
 
         tuned = {}
         if plan.tunes:
             step("tuning")
             norms = {} if plan.smooths else self._norms(share.index, plan)  # a smoothed norm has to match its factor
             tuning = Tuning(skeleton.model, share.block, solved, smoothing.undo, list(norms))
-            pairs = zip(twins, sources, strict=True)
-            examples = [(twin.call, gathering.outputs[one]) for twin, one in pairs if twin.call and twin.length > 1]
+            examples = [(twin.call, gathering.outputs[source]) for source, twin in twins.items() if twin.call]
             tuning.run(examples, share.team, by_share(self._advance, seconds.tune))
             solved, tuned = tuning.weights(), {norms[name]: values for name, values in tuning.norms().items()}
         for linear in filter(share.writes, solved):
@@ -155,7 +162,7 @@ class BlockQuantizer:
         vectors = (name for name, stored in plain.items() if len(self._skeleton.source.specs[stored].shape) == 1)
         return {name: plain[name] for name in vectors if name.endswith(".weight") and plain[name] in plan.held_back}
 
-    def _gathering(self, share: Share, report: Callable[[float], None]) -> Gathering:
+    def _gathering(self, share: Share, report: Callable[[float], None], twinned: Twinned = NO_TWINS) -> Gathering:
         job, plans = self._job, [target.plan for target in self._targets]
         return Gathering(
             share,
@@ -164,6 +171,7 @@ class BlockQuantizer:
             job.budget.statistics,
             self.integers,
             report,
+            twinned,
         )
 
     def _reporter(self, seconds: float) -> Callable[[float], None]:

@@ -1,10 +1,10 @@
 """Runs a loaded block on every batch, gathers what its linears read, and moves the batches on to the next block."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -20,12 +20,25 @@ STARVED_BELOW = 1 / 8  # tokens for each input channel
 K = TypeVar("K")
 
 
+class Twinned(NamedTuple):
+    """For the best effort: the batches that run in the quantized model too. It gives their share of the Gram matrices
+    at the block's `ends`."""
+
+    sources: Container[Forward]
+    ends: Container[Slot]
+
+
+NO_TWINS = Twinned((), ())
+
+
 @dataclass(eq=False)
 class Group:
     """Linears that read the same tensor, such as query, key and value, and so share their statistics."""
 
     linears: list[Linear]
     inputs: Accumulator
+    couplings: Mapping[Linear, Tensor] = field(default_factory=dict)
+    """Of their outputs, where those are known."""
 
     @property
     def slot(self) -> Slot:
@@ -42,11 +55,6 @@ class Group:
             parts.setdefault(key(linear), []).append(linear)
         return parts
 
-    def add(self, rows: Tensor, forward: Forward | None, openings: bool) -> None:
-        """`forward` is the batch that is running, if this rank has one."""
-        in_order = forward is not None and len(rows) == forward.tokens and not self.linears[0].is_expert
-        self.inputs.add(rows, forward.length if forward and in_order else None, openings)
-
 
 class Gathering:
     """One block's turn. `report` is told the share that has run.
@@ -62,19 +70,18 @@ class Gathering:
         room: int,
         integers: Integers,
         report: Callable[[float], None],
+        twinned: Twinned,
     ) -> None:
         self._share, self._team, self._device = share, share.team, share.device
         self._model, self._halved = share.skeleton.model, share.skeleton.halved
         self._linears, self._needs, self._room = list(filter(share.holds, linears)), needs, room
-        self._integers, self._report = integers, report
+        self._integers, self._report, self._twinned = integers, report, twinned
         self._slots: dict[Slot, list[Linear]] = {}
         # An expert's linears stay together, as smoothing one changes the others.
         for linear in sorted(self._linears, key=lambda linear: -1 if linear.number is None else linear.number):
             self._slots.setdefault(linear.slot, []).append(linear)
-        self.outputs: dict[Forward, Callable[[], Tensor]] | None = None
-        """If set, it is given what the block returns for each batch."""
-        self.ranges_only: set[Slot] = set()
-        """Inputs whose Gram matrix is gathered elsewhere."""
+        self.outputs: dict[Forward, Callable[[], Tensor]] = {}
+        """What the block returned for the batches that have twins."""
 
     def from_source(self, forwards: Sequence[Forward]) -> Iterator[list[Group]]:
         """Statistics of the unquantized model: one run gives them all, and the batches' next inputs too."""
@@ -105,8 +112,7 @@ class Gathering:
         readers = WeakIdKeyDictionary()  # for each input still alive: its group, and its version when it was read
 
         def join(slot: Slot, group: Group | None) -> None:
-            needs = replace(self._needs, gram=False) if slot in self.ranges_only else self._needs
-            groups[slot] = group or Group([], Accumulator(self._slots[slot][0].shape[1], self._device, needs))
+            groups[slot] = group or Group([], Accumulator(self._slots[slot][0].shape[1], self._device, self._needs))
             groups[slot].linears += self._slots[slot]
 
         def see(slot: Slot, x: Tensor) -> None:
@@ -117,7 +123,10 @@ class Gathering:
                 join(slot, group if version == x._version else None)
             if groups[slot].slot == slot:
                 readers[x] = groups[slot], x._version
-                groups[slot].add(as_rows(x, self._halved), forward, openings)
+                inputs, rows = groups[slot].inputs, as_rows(x, self._halved)
+                inputs.add_ranges(rows, openings)
+                if not (slot in self._twinned.ends and forward in self._twinned.sources):
+                    inputs.add_moments(rows, row_length(groups[slot].linears[0], rows, forward), openings)
 
         watch = Watch(self._model, self._linears, see, halved=self._halved, integers=self._integers)
         tokens = sum(forward.tokens for forward in forwards)
@@ -144,9 +153,14 @@ class Gathering:
         with watch:
             output = forward.call.run(self._share.block, last=last)
         if last:
-            if self.outputs is not None:
+            if forward in self._twinned.sources:
                 self.outputs[forward] = forward.call.shelf.keep(hidden_states(output))
             forward.resume(output)
+
+
+def row_length(reader: Linear, rows: Tensor, forward: Forward | None) -> int | None:
+    """If `rows` are the whole sequences of `forward`, which is the batch that this rank is running."""
+    return forward.length if forward and len(rows) == forward.tokens and not reader.is_expert else None
 
 
 def as_rows(x: Tensor, halved: bool) -> Tensor:

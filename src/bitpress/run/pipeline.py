@@ -109,9 +109,10 @@ class Pipeline:
         openings = [[token] for token in job.calibration.opening_tokens if rows and not skeleton.scans_in_chunks]
         own = job.team.rows(rows)
         own_openings = openings[job.team.rank :: min(job.team.size, len(rows))] if own else []
-        batches = in_batches(own, size) + in_batches(own_openings, size)
+        twinned, single = (in_batches(part, size) for part in _split(own, plans[0].twin_share))
+        batches = twinned + single + in_batches(own_openings, size)
         short = [torch.tensor([(max(rows, key=len) * PROBE_TOKENS)[:PROBE_TOKENS]])] if rows else []
-        every = [batches, batches * plans[0].runs_twice, short * any(plan.folds or plan.runs_twice for plan in plans)]
+        every = [batches, twinned, short * any(plan.folds or plan.runs_twice for plan in plans)]
 
         job.progress.phase("Embedding the calibration data", sum(map(len, every)))
         skeleton.prepare_to_run(job.device)
@@ -124,9 +125,9 @@ class Pipeline:
                 paused(skeleton.model, skeleton.blocks, moved, spill, report=self._advance)
             )
 
-        streams = Streams(*map(start, every))
+        sources, twins, probes = map(start, every)
         skeleton.release_embeddings()
-        return streams
+        return Streams(sources, dict(zip(sources, twins, strict=False)), probes)
 
     def _run_saved(self, share: Share, streams: Streams) -> None:
         """Take the rows that follow the quantized model through the block as it lies on disk."""
@@ -137,7 +138,7 @@ class Pipeline:
         if self._twin and share.index < self._last:
             self._job.progress.step("gathering")
             with self._twin.block(share.index, integers=self._quantizer.integers) as watch:
-                move_on(streams.twins, share.block, watch, lambda _: self._advance(0))
+                move_on(list(streams.twins.values()), share.block, watch, lambda _: self._advance(0))
         if self._comparison:
             self._job.progress.step("judging")
             self._comparison.run_rivals(share)
@@ -157,3 +158,9 @@ class Pipeline:
     def _advance(self, work: float) -> None:
         self._job.progress.advance(work)
         self._heap.tidy()
+
+
+def _split(rows: list[list[int]], share: float) -> tuple[list[list[int]], list[list[int]]]:
+    """An evenly spread share of the rows, and the rest. Rows of one token are as openings, which have no twins."""
+    chosen = {place for place, row in enumerate(rows) if share and place % round(1 / share) == 0 and len(row) > 1}
+    return [rows[place] for place in sorted(chosen)], [row for place, row in enumerate(rows) if place not in chosen]

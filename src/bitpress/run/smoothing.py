@@ -47,7 +47,7 @@ class Smoothing:
         sites: dict[Site, list[Group]] = {}
         for group in groups:
             for site, linears in group.split(self._site).items():
-                if site is not None and group.inputs.tokens:
+                if site is not None and group.inputs.ranges().tokens:
                     sites.setdefault(site, []).append(Group(linears, group.inputs))
         # Each factor is searched by one rank. Searched by all, it might not come out the same.
         for place, site in enumerate(self._sites):
@@ -131,12 +131,12 @@ class Smoothing:
         scheme = self._plan.schemes[members[0].linears[0]]
         dense, experts = ([m for m in members if m.linears[0].is_expert == kind] for kind in (False, True))
         experts = [expert for expert in experts if not expert.starved] or experts
-        weighs = scheme.smoothing == "awq"
+        weighs = scheme.smoothing == "awq" and members[0].inputs.needs.gram
         readers = [
             Reader(
                 [linear.weight(self._skeleton) for linear in member.linears],
                 member.inputs.ranges(),
-                member.inputs.statistics(keep=True).gram[0] if weighs and member.inputs.needs.gram else None,
+                member.inputs.statistics(keep=True).gram[0] if weighs and member.inputs.tokens else None,
             )
             for member in dense + experts[:: -(-len(experts) // READERS) or 1]
         ]

@@ -79,15 +79,13 @@ class Solver:
         """The outputs that this rank solves."""
         self._peaks: dict[str, Tensor] = {}
         """The largest input of each fused matrix. Engines keep one for all experts, which covers those never chosen."""
-        self.couplings: dict[Linear, Tensor] = {}
-        """Of the outputs of some linears, if they are known."""
         self.errors: dict[str, Tensor] = {}
         self.unfactorized: list[str] = []
 
     def solve(self, groups: Sequence[Group], *, last: bool) -> Solved:
         """The `last` to use the statistics may overwrite them."""
         parts = [
-            Group(linears, group.inputs)
+            replace(group, linears=linears)
             for group in groups
             for kind, linears in group.split(self._kind).items()
             if kind is not None
@@ -100,7 +98,7 @@ class Solver:
         self._rows = {linear: slice(0, linear.shape[0]) for linear in group_of if linear not in pieces}
         self._rows |= own_rows([(part.linears, self._plan.schemes[part.linears[0]]) for part in common], self._team)
 
-        own = (Group([linear for linear in part.linears if linear in self._rows], part.inputs) for part in parts)
+        own = (replace(part, linears=[one for one in part.linears if one in self._rows]) for part in parts)
         for linear, weight in self._solve([part for part in own if part.linears], last):
             if linear in pieces:
                 pieces[linear] = weight
@@ -163,8 +161,8 @@ class Solver:
 
         if scheme.uses_gptq:
             weight = aim_at_source(weight, inputs, metric, self._rows[batch[0].linears[0]])
-            if len(batch) == 1 and all(linear in self.couplings for linear in batch[0].linears):
-                coupling = torch.cat([self._coupling(linear) for linear in batch[0].linears])
+            if len(batch) == 1 and batch[0].couplings.keys() >= set(batch[0].linears):
+                coupling = torch.cat([self._coupling(one, batch[0].couplings[one]) for one in batch[0].linears])
                 return coupled_gptq(weight, coupling, metric, scheme.grid, frame)
             return gptq(weight, metric, scheme.grid, frame)
         if scheme.method == "awq":
@@ -172,9 +170,9 @@ class Solver:
             return rtn(weight, scheme.grid, frame, importance(power))
         return rtn(weight, scheme.grid, frame)
 
-    def _coupling(self, linear: Linear) -> Tensor:
+    def _coupling(self, linear: Linear, coupling: Tensor) -> Tensor:
         """Of this rank's outputs, once smoothed."""
-        coupling, rows = self.couplings[linear], self._rows[linear]
+        rows = self._rows[linear]
         if (divisors := self.smoothing.divisors(linear)) is not None:
             coupling = coupling * divisors.view(-1, NEIGHBOURS, 1) * divisors.view(-1, 1, NEIGHBOURS)
         return coupling[rows.start // NEIGHBOURS : rows.stop // NEIGHBOURS]

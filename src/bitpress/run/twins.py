@@ -18,7 +18,7 @@ from ..model.share import Share
 from ..model.stream import Forward, hidden_states
 from ..model.watch import Integers, Watch
 from ..stats import Accumulator, Needs
-from .gather import Group, as_rows
+from .gather import as_rows, row_length
 
 GRADIENT_TOKENS = 4096  # on each rank, and the rest of a batch
 
@@ -28,41 +28,42 @@ class _Seen(BaseException):
 
 
 class Twins:
-    """One block's turn. `twins` are the rows of `sources`, in the quantized model. They stay where they are.
-
-    Openings are weighted down in a Gram matrix, so what they miss would count too much, and is left out.
-    """
+    """One block's turn. `twins` are the quantized model's batches, by the source's. They all stay where they are."""
 
     def __init__(
-        self,
-        share: Share,
-        linears: Sequence[Linear],
-        needs: Needs,
-        integers: Integers,
-        twins: list[Forward],
-        sources: list[Forward],
+        self, share: Share, linears: Sequence[Linear], integers: Integers, twins: Mapping[Forward, Forward]
     ) -> None:
-        self._share, self._skeleton, self._linears, self._needs = share, share.skeleton, linears, needs
-        self._pairs = list(zip(twins, sources, strict=True))
-        self._integers = integers
+        self._share, self._skeleton, self._linears = share, share.skeleton, linears
+        self._integers, self._twins = integers, twins
         self._rounded: dict[str, Tensor] = {}
 
     def at_inlet(self, inlet: Linear) -> Accumulator:
         """Before the source's batches move on."""
-        group = self._group(inlet)
-        for twin, source in self._pairs:
-            for rows, wanted in zip(self._inputs(inlet, twin), self._inputs(inlet, source), strict=True):
-                group.add(rows, twin, openings=twin.length == 1)
-                if twin.length > 1:
-                    group.inputs.add_miss("drift", rows, wanted - rows)
-        group.inputs.pool(self._share.team)
-        return group.inputs
+        inputs = Accumulator(inlet.shape[1], self._share.device, Needs())
+        seen: list[Tensor] = []
+
+        def stop(rows: Tensor) -> None:
+            seen.append(rows)
+            raise _Seen
+
+        watch = self._watch(inlet, stop)
+        for source, twin in self._twins.items():
+            seen.clear()
+            for forward in (twin, source):
+                with suppress(_Seen):
+                    self._run(forward, watch)
+            if seen:  # text passes by some linears
+                rows, wanted = seen
+                inputs.add_moments(rows, row_length(inlet, rows, twin))
+                inputs.add_miss("drift", rows, wanted - rows)
+        inputs.pool(self._share.team)
+        return inputs
 
     def couplings(self, inlet: Linear) -> dict[Linear, Tensor]:
         """For the linears that read the inlet's input: how their outputs bear on what attention gives."""
         sums: dict[str, Tensor] = {}
         # A state-space layer's scan would keep all its states for the gradient.
-        twins = [twin for twin, _ in self._pairs if twin.length > 1 and not self._skeleton.scans_in_chunks]
+        twins = [] if self._skeleton.scans_in_chunks else list(self._twins.values())
         before = accumulate((twin.tokens for twin in twins), initial=0)
         for twin in (twin for twin, tokens in zip(twins, before, strict=False) if tokens < GRADIENT_TOKENS):
             gradients = self._gradients(twin, inlet)
@@ -87,22 +88,20 @@ class Twins:
         gains: Tensor,
         wanted: Mapping[Forward, Callable[[], Tensor]],
         report: Callable[[float], None],
-    ) -> Group:
+    ) -> Accumulator:
         """Once all other linears are adopted. `wanted` is what the source's block gave."""
-        group = self._group(outlet)
-        for twin, source in self._pairs:
-            seen: list[Tensor] = []
-            output = self._run(twin, outlet, seen.append)
-            for rows in seen:
-                group.add(rows, twin, openings=twin.length == 1)
-                if twin.length > 1 and len(rows) == len(output):
-                    group.inputs.add_miss("pull", rows, (wanted[source]().reshape_as(output) - output) * gains)
-            report(1 / len(self._pairs))
-        group.inputs.pool(self._share.team)
-        return group
-
-    def _group(self, linear: Linear) -> Group:
-        return Group([linear], Accumulator(linear.shape[1], self._share.device, self._needs))
+        inputs = Accumulator(outlet.shape[1], self._share.device, Needs())
+        seen: list[Tensor] = []
+        watch = self._watch(outlet, seen.append)
+        for source, twin in self._twins.items():
+            output = self._run(twin, watch)
+            while seen:
+                inputs.add_moments(rows := seen.pop(), row_length(outlet, rows, twin))
+                if len(rows) == len(output):
+                    inputs.add_miss("pull", rows, (wanted[source]().reshape_as(output) - output) * gains)
+            report(1 / len(self._twins))
+        inputs.pool(self._share.team)
+        return inputs
 
     def _gradients(self, twin: Forward, inlet: Linear) -> dict[Slot, Tensor]:
         """`[token, out]`, of a random sum over the outputs of the first linear that depends on the inlet."""
@@ -130,23 +129,14 @@ class Twins:
         twin.call.shelf.put_away()
         return found
 
-    def _inputs(self, linear: Linear, forward: Forward) -> list[Tensor]:
-        """The first, if this batch gets that far."""
-        seen = []
-
-        def stop(rows: Tensor) -> None:
-            seen.append(rows)
-            raise _Seen
-
-        with suppress(_Seen):
-            self._run(forward, linear, stop)
-        return seen
-
-    def _run(self, forward: Forward, linear: Linear, tell: Callable[[Tensor], None]) -> Tensor:
+    def _watch(self, linear: Linear, tell: Callable[[Tensor], None]) -> Watch:
         def see(slot: Slot, x: Tensor) -> None:
             if slot == linear.slot:
                 tell(as_rows(x, self._skeleton.halved).clone())
 
+        return Watch(self._skeleton.model, self._linears, see, self._rounded, self._skeleton.halved, self._integers)
+
+    def _run(self, forward: Forward, watch: Watch) -> Tensor:
         assert forward.call is not None
-        with Watch(self._skeleton.model, self._linears, see, self._rounded, self._skeleton.halved, self._integers):
+        with watch:
             return hidden_states(forward.call.run(self._share.block, last=False)).flatten(0, -2)
