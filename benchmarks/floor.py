@@ -12,6 +12,8 @@ from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
 from bitpress.costs.rates import measure_rates
 from bitpress.grids import CodebookGrid
+from bitpress.kernels.cpu_codebooks import has_table
+from bitpress.methods.aqlm import REFIT_STEPS
 from bitpress.progress import Progress
 from bitpress.run.job import Planner
 
@@ -48,11 +50,19 @@ def floor(model: object, disk: float, **given: object) -> dict[str, float]:
                 if scheme.makes_up_for_errors:
                     found["solving"] += matrix.copies * width**3 / 3 / rates.single + size * width / rates.half
                 if isinstance(grid := scheme.grid, CodebookGrid):  # one pass
-                    found["solving"] += size * 2 * 2**grid.bits * (1 + (grid.books - 1) * options.beam) / rates.single
+                    found["solving"] += size * search_operations(grid, options.beam, rates.cpu) / rates.single
+                    found["solving"] += (REFIT_STEPS + 2) * 2 * size * width / rates.half
                 elif scheme.method not in ("rtn", "smoothquant"):
                     tried = grid.span[2] * (1 + scheme.signed_scales)
                     found["solving"] += size * (SWEEP * scheme.uses_gptq + CANDIDATE * tried) / rates.single
     return found | {"disk": plan.contents.size_bytes / disk}
+
+
+def search_operations(grid: CodebookGrid, beam: int, cpu: bool) -> float:
+    """For each weight."""
+    if cpu and has_table(grid.books, 2**grid.bits):
+        return 2**grid.bits * (4 + 3 * beam / grid.group_size)
+    return 2**grid.bits * 2 * (1 + (grid.books - 1) * beam)
 
 
 def copy_seconds(source: Path) -> float:

@@ -12,6 +12,7 @@ import torch
 
 from ..devices import CPU
 from ..grids import CodebookGrid
+from ..kernels.cpu_codebooks import has_table
 from ..schemes import Scheme
 from ..stats import accumulator_bytes
 from .memory import Budget
@@ -165,7 +166,7 @@ class Timing:
         factorizing = self._seconds(width**3 / 2 / rates.single, SQUARE_BYTES * width**2)
         if isinstance(grid, CodebookGrid):
             options = self._work.plans[0].options
-            tabled = rates.cpu and grid.books == 2 and grid.bits <= 8
+            tabled = rates.cpu and has_table(grid.books, 2**grid.bits)
             searched = 2**grid.bits * (1 + (grid.books - 1) * options.beam / (3 if tabled else 1))
             products = (
                 2 * size * searched / (rates.single if rates.cpu else rates.half) + 22 * size * width / rates.half

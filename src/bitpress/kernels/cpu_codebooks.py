@@ -20,10 +20,14 @@ def sum_by_code(values: Tensor, codes: Tensor, count: int) -> Tensor:
     return torch.from_numpy(_sum_by_code(array(values), array(codes), count, (0,) * values.shape[1]))
 
 
-def beam_search(points: Tensor, codebooks: Tensor, beam: int) -> tuple[Tensor, Tensor]:
+def has_table(books: int, count: int) -> bool:
     """With two small books, a table of all pairs leaves one addition for each sum that is tried."""
+    return books == 2 and count**2 <= MOST_PAIRS
+
+
+def beam_search(points: Tensor, codebooks: Tensor, beam: int) -> tuple[Tensor, Tensor]:
     books, count, size = codebooks.shape
-    if books != 2 or count**2 > MOST_PAIRS:
+    if not has_table(books, count):
         return reference.beam_search(points, codebooks, beam, nearest_vectors)
     first, second = codebooks
     # `‖p - a - b‖² = ‖p - a‖² - 2 p·b + (2 a·b + ‖b‖²)`
