@@ -129,9 +129,10 @@ def room_for_activations(skeleton: Skeleton, caps: Caps) -> tuple[int, int]:
 def _rung(rung: int, work: Workload, caps: Caps, device: torch.device) -> Budget:
     """From the caps alone, never from what is free just now, so that a command gives the same bytes every time."""
     halvings, cap = max(rung - 1, 0), caps.gpu or caps.host
+    batches = 1 + work.has_experts if device == CPU else 4  # an expert sees only a share of the tokens
     return Budget(
         rung,
-        batch_tokens=batch_tokens(device) * (1 if device == CPU else 4) >> halvings,
+        batch_tokens=batch_tokens(device) * batches >> halvings,
         statistics=cap // 4 >> halvings,
         solver=(32 * MB if device == CPU else cap // 32) >> halvings,  # a CPU gains little from a large batch
         slack=(256 * MB if work.calibrates else 3 * READ_BYTES) if rung == 0 else 32 * MB,
@@ -155,7 +156,7 @@ def _working_set(work: Workload, budget: Budget, device: torch.device) -> tuple[
     blocks = max(_block(work, layer, budget, device) for layer in set(work.layers))
     threads = PER_BATCH * work.rows.batches(budget.batch_tokens) * (1 + work.twin_share)
     if device == CPU:
-        varied = work.rows.lengths > 8 or any(matrix.copies > 1 for layer in work.layers for matrix in layer.matrices)
+        varied = work.rows.lengths > 8 or work.has_experts
         # A lone pass embeds its rows before any kernel is loaded, and every pass lets go of them before it scores.
         starting = loaded + converting + ahead - KERNELS * (len(work.plans) == 1)
         scoring = loaded + max(converting, logits)

@@ -84,6 +84,10 @@ class Workload:
         return any(plan.recipe.needs_data for plan in self.plans)
 
     @property
+    def has_experts(self) -> bool:
+        return any(matrix.copies > 1 for layer in self.layers for matrix in layer.matrices)
+
+    @property
     def runs_twice(self) -> bool:
         return any(plan.runs_twice for plan in self.plans)
 

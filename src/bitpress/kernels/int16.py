@@ -119,13 +119,15 @@ def _round_columns(pairs: Array, values: Array) -> Array:
 def _multiply(output: Array, left: Array, left_steps: Array, right: Array, right_steps: Array, add: bool) -> None:
     """Into the last columns of `output`."""
     tiles, skipped = -(-len(right_steps) // TILE), output.shape[1] - len(right_steps)
-    for task in prange(-(-len(left_steps) // TILE) * tiles):
-        top, first = np.int64(task) // tiles * TILE, np.int64(task) % tiles * TILE
-        down, across = left_steps[top : top + TILE], right_steps[first : first + TILE]
+    bands = max(1, -(-len(left_steps) // TILE))
+    height = -(-len(left_steps) // (bands * HEIGHT)) * HEIGHT  # evened out, as each thread gets as many tasks
+    for task in prange(bands * tiles):
+        top, first = np.int64(task) // tiles * height, np.int64(task) % tiles * TILE
+        down, across = left_steps[top : top + height], right_steps[first : first + TILE]
         sums = np.empty((TILE, TILE), np.int32)
         for j in range(0, len(across), PANEL):
             for i in range(0, len(down), HEIGHT):
-                _tile(sums[i:, j:], left[(top + i) // PANEL, :, i % PANEL :], right[(first + j) // PANEL])
+                _tile(sums[i:, j:], left[(top + i) // PANEL, :, (top + i) % PANEL :], right[(first + j) // PANEL])
         for i in range(len(down)):
             row, step = output[top + i, skipped + first :], down[i]
             for j in range(len(across)):
