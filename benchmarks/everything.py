@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="*", help="besides the default, only those with these values; or `commands`")
     parser.add_argument("--peer-python", help="an interpreter with llmcompressor, to run its GPTQ on each input")
     args = parser.parse_args()
-    compileall.compile_dir(Path(bitpress.__file__).parent, quiet=1)  # as pip does, even where Python writes no bytecode
+    warm_up()
     importing = [sys.executable, "-c", "import gc, os; gc.disable(); import bitpress.commands.quantize; os._exit(0)"]
     start_up = min(measure(*importing).seconds for _ in range(3))
     print(
@@ -68,6 +68,17 @@ def main() -> None:
                     "| |" if least is None else f"{start_up + least:.1f} | {cost.seconds / (start_up + least):.2f} |"
                 )
                 print(f"| {name} | {job} | {cost.seconds:.1f} | {cost.megabytes:,.0f} | {against}", flush=True)
+
+
+def warm_up() -> None:
+    """Compiles the bytecode, as pip does, and the kernels, as a first run does."""
+    compileall.compile_dir(Path(bitpress.__file__).parent, quiet=1)
+    with tempfile.TemporaryDirectory() as folder:
+        tiny = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 512}
+        source = random_model(Path(folder, "source"), "qwen2", **BASE | tiny)
+        data = random_rows(Path(folder, "rows.jsonl"), [256] * 2, 512)
+        for place, own in enumerate([{}, *ON_BASE]):
+            bitpress.quantize(source, Path(folder, str(place)), data=data, max_kl=99, log_level="error", **own)
 
 
 def rows(name: str, work: Path, only: list[str] | None, peer: str | None) -> Iterator[tuple[str, Cost, float | None]]:

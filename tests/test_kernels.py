@@ -193,7 +193,9 @@ def test_triton_compiles(capability, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("length", [65, 200])
-def test_attention_equals_torchs_even_with_a_large_offset_in_the_keys(length):
+@pytest.mark.parametrize(("halved", "error"), [(True, 0.02), (False, 0.001)])
+def test_attention_equals_torchs_even_with_a_large_offset_in_the_keys(length, halved, error, monkeypatch):
+    monkeypatch.setattr("bitpress.model.attention.fast_float", lambda _: torch.float32)
     torch.manual_seed(0)
     query, key, value = (
         torch.randn(2, 6, length, 32),
@@ -202,7 +204,7 @@ def test_attention_equals_torchs_even_with_a_large_offset_in_the_keys(length):
     )
     options = {"is_causal": True, "enable_gqa": True, "scale": 0.2}
     wanted = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
-    assert (attention(query, key, value, halved=True, **options) - wanted).norm() < 0.02 * wanted.norm()
+    assert 0 < (attention(query, key, value, halved=halved, **options) - wanted).norm() < error * wanted.norm()
 
 
 def test_an_int8_product_is_close_despite_outliers_or_says_that_it_is_not():

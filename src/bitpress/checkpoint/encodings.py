@@ -29,9 +29,13 @@ class Encoded:
     decode: Callable[[Tensor, Tensor], Tensor]
 
 
+def quantization_in(config: Mapping[str, Any]) -> Any:
+    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+
+
 def accepted_quantization(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any]:
     """The source's quantization config, empty if it has none. Kinds that we cannot decode are refused."""
-    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+    found = quantization_in(config)
     method = found.get("quant_method")
     if method == "compressed-tensors":
         method = "fp8" if found.get("format") == "float-quantized" else f"{method} ({found.get('format')})"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import Spec
+from ..checkpoint.encodings import quantization_in
 from ..checkpoint.location import Location, read_json
 from ..checkpoint.source import Stored
 from ..errors import BitpressError, gist, listing
@@ -126,7 +127,7 @@ def _format_name(quantization: Json) -> str | None:
 def _quantization_config(location: Location) -> Json:
     """Older tools leave config.json as it was, and write a file beside it."""
     folder, config = location.folder, read_json(location.folder / "config.json")
-    if found := config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config"):
+    if found := quantization_in(config):
         if not isinstance(found, dict):
             raise BitpressError(f"quantization_config in {folder / 'config.json'} is no JSON object. Restore it.")
         packing = _AUTO_ROUND.get(found.get("packing_format", ""), {})

@@ -1,7 +1,7 @@
-"""Matrix products in int16, which a CPU with only AVX2 does nearly twice as fast as in float32. Torch has none.
+"""Matrix products in int16, which a CPU with only AVX2 does 1.6 times as fast as in float32. Torch has none.
 
 Each vector is scaled to one length, so by Cauchy and Schwarz no sum can leave 32 bits, however many terms it has.
-The error is about 0.05%, which is less than bfloat16's.
+The error grows with the root of the width, from 0.03% at 576 to 0.13% at 11,008. That is less than bfloat16's.
 """
 
 from typing import Any, NamedTuple
