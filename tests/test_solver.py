@@ -142,3 +142,12 @@ def test_openings_reach_the_peaks_but_cannot_drown_out_the_text():
     assert ranges.peaks.min() > 1000 > ranges.sample.max()
     torch.testing.assert_close(ranges.sizes, rows.abs().sum(0), rtol=0.01, atol=0)
     assert 1.2 < sums.statistics(keep=False).gram[0].trace() / rows.square().sum() < 1.3
+
+
+def test_openings_are_held_down_even_where_twins_give_all_the_text():
+    rows, (source, twins) = torch.randn(4096, 256), (Accumulator(256, CPU, Needs()) for _ in range(2))
+    source.add_ranges(rows)
+    source.add_moments(1000 * torch.randn(64, 256), 1, openings=True)
+    twins.add_moments(rows)
+    source.absorb(twins)
+    assert source.statistics(keep=False).gram[0].trace() < 1.5 * rows.square().sum()

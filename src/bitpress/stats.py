@@ -107,6 +107,8 @@ class Accumulator:
         if (room := GLIMPSE_ROWS - len(self.glimpse)) and not openings:
             seen = rows[1 :: len(rows) // room | 1][:room].float()
             self.glimpse = torch.cat([self.glimpse, torch.nn.functional.normalize(seen)])
+        if self.needs.gram and len(rows) and not openings:
+            self._usual_norm = rows[-64:].norm(dim=1).sort().values[min(len(rows), 64) // 2] + 1e-30
         if not (self.needs.ranges and len(rows)):
             return
         typical = not (openings and self._sampled)
@@ -121,16 +123,17 @@ class Accumulator:
         self._sample = torch.cat([self._sample, rows[first :: self._stride].bfloat16()])
 
     def add_moments(self, rows: Tensor, length: int | None = None, openings: bool = False) -> None:
-        """If `rows` are whole sequences, one after another, `length` is that of each."""
+        """If `rows` are whole sequences, one after another, `length` is that of each.
+
+        `openings` are held to the size of the text that `add_ranges` has seen.
+        """
         if not self.needs.gram:
             self.tokens += len(rows)
             return
         if openings and self._usual_norm is not None:  # sinks can be huge, and so many would drown out the text
             rows = rows * (OPENING_NORM * self._usual_norm / rows.norm(dim=1, keepdim=True)).clamp_max(1)
-        elif len(rows):
-            self._usual_norm = rows[-64:].norm(dim=1).sort().values[min(len(rows), 64) // 2] + 1e-30
-            if length is not None:
-                self._firsts.append(rows[::length].clone())
+        elif len(rows) and length is not None:
+            self._firsts.append(rows[::length].clone())
         while len(rows):
             part, rows = rows.tensor_split([self._chunk - self.tokens % self._chunk])
             self.tokens += len(part)
