@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -38,7 +38,8 @@ class Rates:
     def among(self, ranks: int) -> "Rates":
         """For each of so many ranks on this machine. They share a CPU, but each has a GPU of its own."""
         share = ranks if self.cpu else 1
-        half, fine, small, single, memory = (rate / share for rate in astuple(self)[:5])
+        shared = self.half, self.fine, self.small, self.single, self.memory
+        half, fine, small, single, memory = (rate / share for rate in shared)
         return Rates(half, fine, small, single, memory, self.calls, self.cpu)
 
 

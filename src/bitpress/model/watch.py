@@ -93,7 +93,6 @@ class Watch(TorchFunctionMode):
     def _in_integers(self, func: Any, args: Any) -> Tensor | None:
         place = PRODUCTS[func]
         x, weight = args[place : place + 2]
-        biases = [bias for bias in (*args[:place], *args[place + 2 :]) if bias is not None]
         if self._integers is None or not int8.suits(weight, x.shape[:-1].numel()):
             return None
         rows, weight = x.reshape(-1, x.shape[-1]), weight if func is nn.functional.linear else weight.T
@@ -102,6 +101,7 @@ class Watch(TorchFunctionMode):
         if not self._rounded[key].accurate:
             return None
         output = self._rounded[key](rows).view(*x.shape[:-1], -1).to(x.dtype)
+        biases = [bias for bias in (*args[:place], *args[place + 2 :]) if bias is not None]
         return output.add_(*biases) if biases else output
 
     def _altered(
