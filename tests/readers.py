@@ -132,3 +132,33 @@ _READERS = {
     "w4afp8": _w4afp8,
     "mlu": _mlu,
 }
+
+
+def read_parts(parts, inputs, config):
+    """One matrix as an engine holds it. Its scales for a whole tensor come repeated for each row."""
+    method = config["quant_method"]
+    if method in ("gptq", "awq"):
+        groups = torch.arange(len(parts["qweight"]) * 32 // config["bits"])
+        groups //= len(groups) // len(parts["scales"])
+        if config.get("sym"):  # engines do not keep the zero points then
+            middle = 2 ** (config["bits"] - 1)
+            return ((fields(parts["qweight"], config["bits"]) - middle) * parts["scales"][groups].float()).T
+        return _READERS[method](parts | {"g_idx": groups}, config)[0]
+    if method == "bitsandbytes":
+        return _bitsandbytes(parts, config)[0]
+    codes = parts.get("weight_packed", parts.get("weight"))
+    scales = parts.get("weight_scale", parts.get("weight_scale_inv"))
+    scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+    scales = scales * parts.get("weight_scale_2", 1) / parts.get("weight_global_scale", 1)
+    if codes.dtype == torch.int32:
+        bits = codes.shape[1] * 32 // inputs
+        values = fields(codes.T, bits).T
+        zeros = parts.get("weight_zero_point")
+        values = values - (2 ** (bits - 1) if zeros is None else _spread(fields(zeros, bits), values.shape[1]))
+    elif codes.dtype == torch.uint8:
+        values = E2M1[_signed_nibbles(codes, 1).long() & 15]
+    else:
+        values = _signed_nibbles(codes, 1) if codes.shape[1] < inputs else codes.float()
+    if len(scales) < len(values):
+        scales = scales.repeat_interleave(128, 0)[: len(values)]
+    return values * _spread(scales, values.shape[1])

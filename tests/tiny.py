@@ -148,8 +148,8 @@ def load_quantized(folder, auto=transformers.AutoModelForCausalLM):
 
 
 @torch.no_grad()
-def logits(model):
-    return model(input_ids=token_rows(2, 40, seed=1), use_cache=False).logits.float()
+def logits(model, rows=2):
+    return model(input_ids=token_rows(rows, 40, seed=1), use_cache=False).logits.float()
 
 
 def relative_error(found, wanted):

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING
 
 from .errors import BitpressError, OptionError, QualityError
 from .options import Options
-from .result import Audit, Converted, Evaluation, Forecast, Result, Verdict
+from .result import Audit, Converted, Evaluation, Forecast, Result, Rewritten, Verdict
 
 if TYPE_CHECKING:
     from .commands.check import check
     from .commands.convert import convert
     from .commands.evaluate import evaluate
+    from .commands.load import load
     from .commands.plan import plan
     from .commands.quantize import quantize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Audit",
     "BitpressError",
@@ -26,10 +27,12 @@ __all__ = [
     "Options",
     "QualityError",
     "Result",
+    "Rewritten",
     "Verdict",
     "check",
     "convert",
     "evaluate",
+    "load",
     "plan",
     "quantize",
 ]

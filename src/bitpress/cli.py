@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -15,11 +16,23 @@ from importlib import import_module
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from . import __version__, summaries
 from .errors import BitpressError, OptionError, QualityError
 from .launcher import launch
 from .options import CHECK_OPTIONS, CONVERT_OPTIONS, EVAL_OPTIONS, FormatName, Options, flag
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The parser would keep the last of a flag that is given twice, and drop the first in silence."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise typer.BadParameter(f"{option.opts[0]} is given {count} times, and takes one value.", ctx)
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     add_completion=False,
@@ -74,7 +87,7 @@ def bitpress(
     """Quantize large language models, one layer at a time."""
 
 
-@app.command()
+@app.command(cls=_Command)
 @_with_flags(option.name for option in fields(Options))
 def quantize(
     context: typer.Context,
@@ -94,7 +107,7 @@ def quantize(
         _print([] if follows else results, summaries.of_result, as_json)
 
 
-@app.command()
+@app.command(cls=_Command)
 @_with_flags(option.name for option in fields(Options))
 def plan(
     context: typer.Context,
@@ -111,7 +124,7 @@ def plan(
     raise typer.Exit(int(any(forecast.loads is False for forecast in forecasts)))
 
 
-@app.command("eval")
+@app.command("eval", cls=_Command)
 @_with_flags(
     EVAL_OPTIONS,
     samples="Rows to measure on. Default: 16, or all with --protocol.",
@@ -132,7 +145,7 @@ def evaluate(
     raise typer.Exit(0 if all(verdict.passed for verdict in found.checkpoints.values()) else POOR_QUALITY)
 
 
-@app.command()
+@app.command(cls=_Command)
 @_with_flags(CHECK_OPTIONS, engine="An engine that has to load it.")
 def check(
     context: typer.Context,
@@ -147,19 +160,25 @@ def check(
     raise typer.Exit(int(not audit.passed))
 
 
-@app.command()
+@app.command(cls=_Command)
 @_with_flags(CONVERT_OPTIONS)
 def convert(
     context: typer.Context,
-    checkpoint: Checkpoint,
+    checkpoint: Annotated[
+        str, typer.Argument(metavar="CHECKPOINT", help="A quantized model, or with --for an adapter.")
+    ],
     out: Out,
-    format: Annotated[FormatName, typer.Option(help="The layout to write.", case_sensitive=False)],
+    format: Annotated[FormatName | None, typer.Option(help="The layout to write.", case_sensitive=False)] = None,
+    for_: Annotated[
+        str | None, typer.Option("--for", metavar="CHECKPOINT", help="The model that it is to fit.")
+    ] = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Repack a quantized checkpoint in another format, without loss."""
+    """Repack a quantized checkpoint in another format without loss, or fit a LoRA adapter to one."""
     with _reporting(options):
-        _print(_call("convert", context, options, checkpoint, out, format=format), summaries.of_conversion, as_json)
+        found = _call("convert", context, options, checkpoint, out, format=format, for_=for_)
+        _print(found, summaries.of_conversion, as_json)
 
 
 def _call(function: str, context: typer.Context, options: dict[str, Any], *args: str, **own: Any) -> Any:

@@ -59,6 +59,11 @@ def working_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     return torch.float32 if device.type == "cpu" and stored != fast_float(device) else stored
 
 
+def for_packing(device: torch.device) -> torch.device:
+    """Where to pack and unpack weights, which takes FP8 types. Apple's GPUs, for one, have none."""
+    return device if device.type == "cuda" else CPU
+
+
 def batch_tokens(device: torch.device) -> int:
     """Tokens to work on at once: few enough for a CPU's caches, enough to fill an accelerator."""
     return 2048 if device.type == "cpu" else 8192
@@ -89,6 +94,19 @@ def capped(device: torch.device, cap: int | None) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+@contextmanager
+def deterministic(device: torch.device) -> Iterator[None]:
+    """For backward passes. On a GPU, those of attention and of lookups otherwise add in the order that threads finish."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    if device.type == "cuda":
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        if device.type == "cuda":
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 def peak_memory(device: torch.device) -> int | None:

@@ -35,7 +35,7 @@ def reporting_disk_errors(out: Path | str) -> Iterator[None]:
         raise BitpressError(f"{error}. Mend that and run again.") from error
 
 
-def gist(error: Exception) -> str:
+def gist(error: BaseException) -> str:
     """Somebody else's error in one short line, to quote inside a message of ours."""
     return " ".join(str(error).split())[:300].rstrip(".") or "no message"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .engines import VERSIONS, Serving, refusal
+from .engines import VERSIONS, Serving, is_checked, refusal, standing
 from .errors import BitpressError
 from .formats import Contents, holding
 from .model.linears import Found
@@ -17,7 +17,7 @@ from .options import flag
 from .planning import Choice, Plan, choose
 from .progress import Progress
 from .recipe import GROUP_SIZES, Recipe
-from .result import EngineFit
+from .result import NOT_CHECKED, EngineFit
 
 TP_SIZES = (1, 2, 4, 8, 16)
 MOST_REMEDIES = 3
@@ -57,11 +57,12 @@ class Fitting:
 
     def fit(self, recipe: Recipe, plan: Plan, engine: str) -> EngineFit:
         serving = replace(Serving.of(recipe.options), engine=engine)
-        reason = _refusal(plan.recipe, plan.contents, serving)
+        said = standing(engine, plan.format.name, plan.contents, serving)
+        reason, loads = (None, None) if said == NOT_CHECKED else (said, said is None)
         sizes = [tp for tp in TP_SIZES if not _refusal(plan.recipe, plan.contents, replace(serving, tp=tp, ep=None))]
         found = list(islice(self._remedies(recipe, plan, serving), 2 * MOST_REMEDIES)) if reason else []
         least = dict.fromkeys(" ".join(one) for one in found if not any(set(other) < set(one) for other in found))
-        return EngineFit(reason is None, reason, VERSIONS[engine], sizes, list(least)[:MOST_REMEDIES])
+        return EngineFit(loads, reason, VERSIONS[engine], sizes, list(least)[:MOST_REMEDIES])
 
     def _remedies(self, recipe: Recipe, plan: Plan, serving: Serving) -> Iterator[list[str]]:
         ranks = max(serving.tp or 1, serving.ep or 1)
@@ -109,7 +110,10 @@ class Fitting:
                 self._tried[key] = choose(self._skeleton, self._found, recipe, dtype, Progress())
         if (choice := self._tried[key]) is None:
             return None
-        refused = _refusal(recipe, choice.contents, replace(serving, size_bytes=size_bytes))
+        assert serving.engine is not None
+        said = standing(serving.engine, recipe.format.name, choice.contents, replace(serving, size_bytes=size_bytes))
+        # Where some outputs of this class are known to load, one that was never tried is no choice and no remedy.
+        refused = is_checked(serving.engine, choice.contents) if said == NOT_CHECKED else said
         return None if refused else replace(choice, recipe=replace(choice.recipe, options=recipe.options))
 
 

@@ -31,8 +31,9 @@ Listener = Callable[[Event], object]
 
 # What the other commands take of `Options`.
 _EVERYWHERE = ("revision", "progress", "log_level")
-CONVERT_OPTIONS = ("max_shard_size", "overwrite", *_EVERYWHERE)
+CONVERT_OPTIONS = ("max_shard_size", "overwrite", "trust_remote_code", *_EVERYWHERE)
 CHECK_OPTIONS = ("engine", "gpu", "tp", "ep", "trust_remote_code", *_EVERYWHERE)
+LOAD_OPTIONS = ("device", "dtype", "trust_remote_code", *_EVERYWHERE)
 EVAL_OPTIONS = (
     *("data", "data_field", "data_lines", "no_special_tokens", "samples", "seq_len", "seed", "tokenizer", "max_kl"),
     *("device", "dtype", "max_memory", "max_gpu_memory", "trust_remote_code", *_EVERYWHERE),

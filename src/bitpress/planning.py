@@ -6,18 +6,21 @@ from dataclasses import dataclass, replace
 from fnmatch import translate
 from functools import cache, cached_property
 from glob import escape
+from typing import Any, cast
 
 import torch
+from torch import nn
 
 from .checkpoint import Spec
-from .engines import Serving, readers
+from .engines import Serving, readers, to_add, to_leave, usual_reader
 from .errors import BitpressError, OptionError, listing
 from .formats import Contents, Format, check_contents
 from .grids import Fp8ScaledIntGrid
 from .model import linears as kinds
+from .model.architecture import architecture_of
 from .model.cache import Attention, find_attention
 from .model.linears import Found, Left, Linear
-from .model.siblings import fused_name, matrix_name
+from .model.siblings import fused_name, kind_of, matrix_name
 from .model.skeleton import Skeleton
 from .options import Options
 from .progress import Progress
@@ -30,6 +33,7 @@ TWIN_SHARE = 1 / 3  # all rows would give 6% less KL, in 1.6 times the time
 
 SKIPPED = "by --skip or --only"
 ODD_SHAPE = "odd shape"
+FOR_ENGINE = "as the engine needs"
 _UNASKED = (kinds.OUTSIDE, kinds.SHARED, kinds.NOT_LINEAR, kinds.CONVERTED, kinds.UNUSED, ODD_SHAPE)
 
 
@@ -44,6 +48,8 @@ class Plan:
     attentions: list[Attention]
     """Those that get scales for their cache."""
     contents: Contents
+    rounded: dict[str, Scheme]
+    """Matrices that no calibration reaches, but that the engine reads only quantized, by their modules' names."""
     copies: dict[str, str]
     """Source tensors that are carried over, and their names in the output."""
     held_back: set[str]
@@ -73,10 +79,14 @@ class Plan:
         return readers(self.format.name, self.contents, Serving.of(self.options))
 
     @cached_property
+    def quantized_weights(self) -> int:
+        return sum(outputs * inputs for outputs, inputs in self.contents.shapes.values())
+
+    @cached_property
     def bits_per_weight(self) -> float:
         copied = set(self.copies.values())
         own = (spec.nbytes for name, spec in self.layout.items() if name not in copied and not name.endswith(".bias"))
-        return 8 * sum(own) / _count(self.schemes)
+        return 8 * sum(own) / self.quantized_weights
 
     @cached_property
     def siblings(self) -> dict[str, list[Linear]]:
@@ -92,7 +102,7 @@ class Plan:
 
     @cached_property
     def folds(self) -> bool:
-        return _folds(self.format, self.schemes.values())
+        return any(map(self.format.folds, set(self.schemes.values())))
 
     @cached_property
     def twin_share(self) -> float:
@@ -103,6 +113,13 @@ class Plan:
     def runs_twice(self) -> bool:
         """Whether a quantized copy of the activations runs beside the source's."""
         return self.options.effort == "best" and any(scheme.makes_up_for_errors for scheme in self.schemes.values())
+
+    def couples(self, linear: Linear) -> bool:
+        """Whether its outputs are solved together, where it is known how they are coupled. That takes longer."""
+        scheme, effort = self.schemes.get(linear), self.options.effort
+        if scheme is None or not scheme.uses_gptq or linear.is_expert:
+            return False
+        return effort == "best" or (effort == "balanced" and scheme.bits <= 4)
 
     @cached_property
     def tunes(self) -> bool:
@@ -125,6 +142,7 @@ class Choice:
     schemes: dict[Linear, Scheme]
     left: list[Left]
     contents: Contents
+    rounded: dict[str, Scheme]
 
 
 def choose(skeleton: Skeleton, found: Found, recipe: Recipe, dtype: torch.dtype, progress: Progress) -> Choice:
@@ -149,9 +167,59 @@ def choose(skeleton: Skeleton, found: Found, recipe: Recipe, dtype: torch.dtype,
     recipe = replace(recipe, main=settled[recipe.main], layers=[settled[rule] for rule in recipe.layers])
     schemes = {linear: settled[rules[linear]].scheme for linear in linears}
 
-    contents = describe(skeleton, schemes, left, dtype, kv_cache=options.kv_cache is not None)
-    check_contents(format, contents)
-    return Choice(recipe, schemes, left, contents)
+    def described() -> Contents:
+        return describe(skeleton, found[0], schemes, left, dtype, kv_cache=options.kv_cache is not None)
+
+    check_contents(format, contents := described())
+    if recipe.first_release:
+        return Choice(recipe, schemes, left, contents, {})
+
+    engine = Serving.of(options).engine or usual_reader(format.name)
+    if misread := to_leave(engine, format.name, contents):
+        reasons = {one: why for one in linears if (why := misread.get((kind_of(one.name), schemes[one])))}
+        lost = _with_siblings(linears, reasons)
+        if len(lost) == len(linears):
+            raise OptionError(
+                f"{engine} does not load {next(iter(misread.values()))}, which leaves nothing to quantize."
+            )
+        progress.warn(
+            f"{engine} does not load {next(iter(misread.values()))}, so {_count(lost) / _count(linears):.0%} of the "
+            f"linears' weights stay in floating point: {listing((one.name for one in linears if one in lost), 4)}."
+        )
+        leave(lost, FOR_ENGINE)
+        schemes = {linear: schemes[linear] for linear in linears}
+        contents = described()
+    added = [item for item in left if any(_is_added(skeleton, item, one) for one in to_add(engine, contents.model))]
+    rounded = dict.fromkeys((item.name for item in added), replace(recipe.main.scheme, method="rtn"))
+    if rounded:
+        left[:] = [item for item in left if item.name not in rounded]
+        contents = _with_rounded(skeleton, described(), rounded)
+        progress.note(f"{engine} reads {listing(rounded, 4)} only quantized, so they are rounded to nearest.")
+    return Choice(recipe, schemes, left, contents, rounded)
+
+
+def _is_added(skeleton: Skeleton, item: Left, entry: Mapping[str, Any]) -> bool:
+    """Whether this entry of the engine's `quantized_too` names the matrix."""
+    spec = skeleton.source.specs.get(f"{item.name}.weight")
+    if item.reason != entry["reason"] or spec is None or any(_matcher(glob)(item) for glob in entry.get("but", ())):
+        return False
+    if item.reason != kinds.TOWER:
+        return True
+    owner, _, attribute = item.module.rpartition(".")
+    parent = skeleton.model.get_submodule(owner)
+    multiple = entry.get("multiples", {}).get(type(parent).__name__, 1)
+    return isinstance(getattr(parent, attribute), nn.Linear) and not any(side % multiple for side in spec.shape)
+
+
+def _with_rounded(skeleton: Skeleton, contents: Contents, rounded: dict[str, Scheme]) -> Contents:
+    shapes = {name: cast(tuple[int, int], skeleton.source.specs[f"{name}.weight"].shape) for name in rounded}
+    for name, scheme in rounded.items():
+        if scheme.static or shapes[name][1] % scheme.grid.group_width(shapes[name][1]):
+            raise OptionError(
+                f"The engine reads {name} only quantized, and no calibration reaches it. "
+                "Use --activations dynamic and --weight-scales channel."
+            )
+    return replace(contents, schemes={**contents.schemes, **rounded}, shapes={**contents.shapes, **shapes})
 
 
 def lay_out(skeleton: Skeleton, choice: Choice) -> Plan:
@@ -161,12 +229,14 @@ def lay_out(skeleton: Skeleton, choice: Choice) -> Plan:
         blocks[linear.block].append(linear)
     attentions = find_attention(skeleton) if recipe.options.kv_cache else []
     copies = _copies(skeleton, list(schemes))
-    changing = {scheme for scheme in set(schemes.values()) if _folds(format, [scheme]) or scheme.tunable}
+    for name in choice.rounded:
+        del copies[f"{name}.weight"]
+    changing = {scheme for scheme in set(schemes.values()) if format.folds(scheme) or scheme.tunable}
     changed = {linear.block for linear, scheme in schemes.items() if scheme in changing}
     held_back = {name for index in changed for name in _own_sources(skeleton, index) if name in copies}
-    layout = _layout(skeleton, schemes, attentions, copies, format, choice.contents.dtype)
+    layout = _layout(skeleton, schemes, attentions, copies, format, choice.contents)
     contents = replace(choice.contents, size_bytes=sum(spec.nbytes for spec in layout.values()))
-    return Plan(recipe, schemes, blocks, choice.left, attentions, contents, copies, held_back, layout)
+    return Plan(recipe, schemes, blocks, choice.left, attentions, contents, choice.rounded, copies, held_back, layout)
 
 
 def _unwanted(linears: list[Linear], left: list[Left], options: Options, progress: Progress) -> set[Linear]:
@@ -264,30 +334,29 @@ def _with_group_size(rule: Rule, linears: list[Linear], recipe: Recipe, progress
     return replace(scheme, grid=replace(scheme.grid, group_size=size))
 
 
-def _folds(format: Format, schemes: Iterable[Scheme]) -> bool:
-    return any(scheme.smoothing and not format.has_input_factor(scheme) for scheme in schemes)
-
-
 def _own_sources(skeleton: Skeleton, block: int) -> list[str]:
     return [skeleton.origins[name][0].name for name in skeleton.parameters(block) if name not in skeleton.tied]
 
 
 def describe(
-    skeleton: Skeleton, schemes: Mapping[Linear, Scheme], left: list[Left], dtype: torch.dtype, kv_cache: bool
+    skeleton: Skeleton,
+    linears: Sequence[Linear],
+    schemes: Mapping[Linear, Scheme],
+    left: list[Left],
+    dtype: torch.dtype,
+    kv_cache: bool,
 ) -> Contents:
+    """`linears` are all that could be quantized, and `schemes` has those that are."""
     names = [name for item in left if item.reason != kinds.EMBEDDING for name in (item.name, item.module)]
     return Contents(
         schemes={linear.name: scheme for linear, scheme in schemes.items()},
         left=list(dict.fromkeys(names + [whole for whole in map(fused_name, names) if whole.endswith("experts")])),
         dtype=dtype,
         spellings={linear.name: linear.module for linear in schemes},
-        skipped=[item.name for item in left if item.reason in (SKIPPED, ODD_SHAPE)],
+        skipped=[item.name for item in left if item.reason in (SKIPPED, ODD_SHAPE, FOR_ENGINE)],
         kv_cache=kv_cache,
         shapes={linear.name: linear.shape for linear in schemes},
-        heads=skeleton.heads,
-        experts=skeleton.experts,
-        stacked=any(linear.stacked_in_source for linear in schemes),
-        rearranged=any(linear.rearranged or (linear.transposed and linear.expert is None) for linear in schemes),
+        model=architecture_of(skeleton, linears, schemes),
     )
 
 
@@ -315,20 +384,20 @@ def _layout(
     attentions: list[Attention],
     copies: dict[str, str],
     format: Format,
-    dtype: torch.dtype,
+    contents: Contents,
 ) -> dict[str, Spec]:
-    source, layout = skeleton.source, {}
+    source, dtype, layout = skeleton.source, contents.dtype, {}
     parameters = {origin.name: name for name, origins in skeleton.origins.items() for origin in origins}
     for name, new_name in copies.items():
         spec = source.specs[name]
         recast = dtype != source.dtype == spec.dtype
         keep = not recast or skeleton.needs_float32(parameters.get(name, name), dtype)
         layout[new_name] = spec if keep else Spec(spec.shape, dtype)
-    parts_of = cache(format.layout)
-    for linear, scheme in schemes.items():
-        layout |= {f"{linear.name}.{part}": spec for part, spec in parts_of(linear.shape, scheme, dtype).items()}
-        if linear.stacked_bias:
-            layout[f"{linear.name}.bias"] = Spec(linear.shape[:1], dtype)
+    parts_of, biased = cache(format.layout), {linear.name for linear in schemes if linear.stacked_bias}
+    for name, scheme in contents.schemes.items():
+        layout |= {f"{name}.{part}": spec for part, spec in parts_of(contents.shapes[name], scheme, dtype).items()}
+        if name in biased:
+            layout[f"{name}.bias"] = Spec(contents.shapes[name][:1], dtype)
     scale = format.encode_kv_scale(torch.ones(()), dtype)
     for attention in attentions:
         layout |= {f"{attention.name}.{part}": Spec(tuple(scale.shape), scale.dtype) for part in format.kv_scales or ()}

@@ -57,11 +57,16 @@ class Recipe:
     """The `[[layers]]` as they were written."""
     largest_group: int = GROUP_SIZES[0]
     """Where the size is ours to choose."""
+    first_release: bool = False
+    """Whether it carries on with a run of bitpress 0.1, and so keeps that release's defaults."""
 
     def changed(self, **changes: Any) -> "Recipe":
         """With other options. A new scheme goes without those that were meant for the old one."""
         options = _for_scheme(self.options, changes.pop("scheme", self.options.schemes[0]), **changes)
-        return _recipe(options, self.tables)
+        return _recipe(options, self.tables, self.first_release)
+
+    def in_first_release(self) -> "Recipe":
+        return _recipe(self.options, self.tables, first_release=True)
 
     @property
     def needs_data(self) -> bool:
@@ -84,11 +89,12 @@ def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
     return options, [_recipe(own, layers) for own in each]
 
 
-def _recipe(options: Options, tables: Sequence[dict[str, Any]]) -> Recipe:
+def _recipe(options: Options, tables: Sequence[dict[str, Any]], first_release: bool = False) -> Recipe:
     format = _format(options, options.schemes[0])
-    return Recipe(
-        options, format, _rule(options, format, ()), [_layer_rule(options, format, x) for x in tables], tables
-    )
+    # Options about smoothing ask for it, where the default has none.
+    smoothed = first_release or options.alpha is not None or options.per_expert_smoothing
+    layers = [_layer_rule(options, format, table, smoothed) for table in tables]
+    return Recipe(options, format, _rule(options, format, (), smoothed), layers, tables, first_release=first_release)
 
 
 def write(folder: Path, recipe: Recipe, data: Sequence[str]) -> None:
@@ -140,14 +146,14 @@ def _format(options: Options, scheme: str) -> Format:
 def _for_scheme(options: Options, scheme: str, **own: Any) -> Options:
     """Without the options that are meant for other schemes."""
     defaults = Options()
-    foreign = [name for name, schemes in _CARRY_OVER.items() if scheme not in schemes]
+    foreign = [name for name, schemes in _CARRY_OVER.items() if scheme not in schemes and options.schemes != (scheme,)]
     if own.keys() & _GRAIN:
         foreign += _GRAIN
     changes: dict[str, Any] = {name: getattr(defaults, name) for name in foreign} | own
     return replace(options, scheme=scheme, **changes)
 
 
-def _layer_rule(options: Options, format: Format, layer: dict[str, Any]) -> Rule:
+def _layer_rule(options: Options, format: Format, layer: dict[str, Any], smoothed: bool) -> Rule:
     own = dict(layer)
     match, scheme = own.pop("match", None), own.pop("scheme", options.schemes[0])
     globs = [match] if isinstance(match, str) else match
@@ -155,17 +161,17 @@ def _layer_rule(options: Options, format: Format, layer: dict[str, Any]) -> Rule
         raise OptionError("Each [[layers]] table of the recipe needs a glob or a list of them: match = '*.down_proj'.")
     if not isinstance(scheme, str):
         raise OptionError(f"The scheme for {globs[0]!r} in the recipe must be one name.")
-    return _rule(_for_scheme(options, scheme, **own), format, tuple(globs))
+    return _rule(_for_scheme(options, scheme, **own), format, tuple(globs), smoothed)
 
 
-def _rule(options: Options, format: Format, globs: tuple[str, ...]) -> Rule:
+def _rule(options: Options, format: Format, globs: tuple[str, ...], smoothed: bool) -> Rule:
     (name,) = options.schemes
     chosen = {key: value for key in _CARRY_OVER if (value := getattr(options, key)) is not None}
     defaults = format.defaults(name)
     if chosen.keys() & _GRAIN:
         defaults = {key: value for key, value in defaults.items() if key not in _GRAIN}
     settings = defaults | chosen
-    return Rule(globs, make_scheme(name, **settings), "group_size" in settings)
+    return Rule(globs, make_scheme(name, smoothed=smoothed, **settings), "group_size" in settings)
 
 
 def scale_dtype(format: Format, asked: str, model: torch.dtype) -> torch.dtype:

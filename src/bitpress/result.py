@@ -4,6 +4,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+NOT_CHECKED = "not checked"
+"""Said of an engine that no rule is against, but whose loader has not been tried on such an output."""
+
 
 @dataclass(frozen=True)
 class DataUse:
@@ -81,7 +84,7 @@ class Result(Outcome):
     """Linears that saw few calibration tokens or none, such as rarely chosen experts, and how many they saw."""
     data: DataUse | None
     engines: dict[str, str | None]
-    """The engines that read the format: None for those that load this output, else what keeps them from it."""
+    """The engines that read the format: None where it loads, `"not checked"`, or what keeps one from it."""
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
     """What the run chose or warned of."""
@@ -125,8 +128,23 @@ class Converted:
 
 
 @dataclass(frozen=True)
+class Rewritten:
+    """An adapter that was fitted to a checkpoint."""
+
+    out: Path
+    tensors: int
+    rescaled: int
+    """How many of them changed."""
+    seconds: float = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"out": str(self.out)}
+
+
+@dataclass(frozen=True)
 class EngineFit:
-    loads: bool
+    loads: bool | None
+    """None if that is not checked."""
     reason: str | None
     """What it does not load."""
     version: str
@@ -157,7 +175,7 @@ class Forecast(Outcome):
     download_bytes: int
     engines: dict[str, EngineFit]
     loads: bool | None
-    """Whether the engine that was named loads it."""
+    """Whether the engine that was named loads it. None if there is none, or if that is not checked."""
     obstacles: list[str]
     """What would stop the run on this machine."""
     projection: dict[str, Any] | None

@@ -7,11 +7,11 @@ import torch
 from .errors import OptionError
 from .grids import WHOLE, CodebookGrid, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nf4Grid, Nvfp4Grid
 
-# Where plain GPTQ is not the best (docs/schemes.md). NF4 is mostly a base for training, and so needs no data.
-_METHODS = {
+# The smoothing that gives each scheme its least KL (docs/schemes.md). It changes what an adapter sees, so with 16-bit
+# activations it is used only if asked for.
+_SMOOTHED = {
     **dict.fromkeys(["w3a16", "w4a16", "w4a8", "nvfp4"], "awq+gptq"),
     **dict.fromkeys(["w8a8", "mxfp4"], "smoothquant+gptq"),
-    "nf4": "rtn",
 }
 _FIXED_GRIDS: dict[str, Grid] = {
     "fp8-block": Fp8Grid(128, height=128),
@@ -113,8 +113,12 @@ def make_scheme(
     activations: str | None = None,
     asymmetric: bool = False,
     signed_scales: bool = False,
+    smoothed: bool = False,
 ) -> Scheme:
-    """The keywords are the options of the same names. Groups of no given size get 128."""
+    """The keywords are the options of the same names. Groups of no given size get 128.
+
+    If `smoothed`, the default method may rescale channels even with 16-bit activations.
+    """
     inputs = _activations(scheme, activations)
     if (asymmetric or signed_scales) and not scheme.endswith("a16"):
         flag = "--asymmetric" if asymmetric else "--signed-scales"
@@ -152,7 +156,8 @@ def make_scheme(
             grid = Fp8Grid(size, height=height)
         else:
             grid = IntGrid(size, int(scheme[1]), not asymmetric, signed_scales, height=height)
-    return Scheme(scheme, grid, inputs, method or _METHODS.get(scheme, "gptq"))
+    plain = "rtn" if scheme == "nf4" else "gptq"  # NF4 is mostly a base for training, and so needs no data
+    return Scheme(scheme, grid, inputs, method or (_SMOOTHED.get(scheme, plain) if inputs or smoothed else plain))
 
 
 def name_of(grid: Grid, activations: Grid | None) -> str | None:

@@ -2,7 +2,7 @@
 
 from .display import duration, size
 from .errors import listing
-from .result import Audit, Converted, Evaluation, Forecast, Outcome, Result
+from .result import Audit, Converted, Evaluation, Forecast, Outcome, Result, Rewritten
 
 MOST_FAULTS = 40
 
@@ -48,7 +48,8 @@ def of_forecast(forecast: Forecast) -> str:
     lines.append("")
     for engine, fit in forecast.engines.items():
         sizes = f" It takes --tp {', '.join(map(str, fit.tp_sizes))}." if fit.tp_sizes else ""
-        lines.append(f"{engine} {fit.version} {'loads it.' if fit.loads else fit.objection}{sizes}")
+        said = {True: "loads it.", None: "is not checked with this model class and scheme.", False: fit.objection}
+        lines.append(f"{engine} {fit.version} {said[fit.loads]}{sizes}")
     return "\n".join(lines)
 
 
@@ -76,7 +77,11 @@ def of_audit(audit: Audit) -> str:
     return "\n".join([*lines, f"{count} in {audit.linears:,} quantized linears ({audit.format or 'format unknown'})."])
 
 
-def of_conversion(result: Converted) -> str:
+def of_conversion(result: Converted | Rewritten) -> str:
+    if isinstance(result, Rewritten):
+        return (
+            f"Wrote {result.out}: {result.rescaled:,} of the adapter's {result.tensors:,} tensors had to be rescaled."
+        )
     return f"Wrote {result.out}: {result.linears:,} linears, from {result.source_format} to {result.format}."
 
 

@@ -1,7 +1,8 @@
 """How far each layer is from the source's: by its weights, and by its outputs, which smoothing does not move."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,14 +11,22 @@ from torch import Tensor
 from ..calibration.held_out import HeldOut
 from ..devices import CPU, batch_tokens
 from ..formats.reader import QuantizedCheckpoint
+from ..grids import Grid
+from ..methods.rtn import rounded
+from ..model.linears import Linear, Slot
+from ..model.watch import See
 from ..progress import Progress
 from ..result import Finding
+from ..schemes import Scheme
 from ..verdict.comparison import Comparison, by_bits
-from ..verdict.decoded import Decoded
+from ..verdict.decoded import Decoded, Rounding
+from .linears import Seen
 
 # Relative errors, by the bits of a weight, that sound runs stay below.
 WEIGHT_LIMITS = {8: 0.3, 4: 0.6, 3: 0.8, 0: 1.5}
 BLOCK_LIMITS = {8: 0.3, 4: 0.55, 3: 0.8, 0: 1.5}
+BEYOND_NEAREST = 1.3
+DOMINATED, LEAST_TOKENS = 3e3, 64  # the power of an input's strongest channel, in times the median, on so many
 COPY_LIMIT = 0.05
 ROW_ALLOWANCE = 2  # for the worst row of a matrix
 SMOOTHED = 1.3  # the spread of the columns' factors that rounding alone does not cause
@@ -36,17 +45,19 @@ class _Fit(NamedTuple):
     spread: float
 
 
-def far_weights(stored: QuantizedCheckpoint, model: Decoded, progress: Progress) -> Iterator[Finding]:
-    """`model` has the source's skeleton."""
+def _far_weights(
+    stored: QuantizedCheckpoint, model: Decoded, dominated: Container[Slot], progress: Progress
+) -> Iterator[Finding]:
+    """Where an input is `dominated` by a few channels, a sound method may give up the other columns for theirs."""
     skeleton = model.skeleton
     progress.phase("Comparing the weights", len(skeleton.blocks))
     for index, linears in enumerate(model.blocks):
         skeleton.load(index, skeleton.source.read(skeleton.sources(index)), CPU)
         fits = {}
         for linear, name in linears.items():
-            if name in stored.linears:
+            if name in stored.linears and linear.slot not in dominated:
                 scheme, weight = stored.linear(name)
-                found = weight.dequantize() * (1 if weight.input_factor is None else weight.input_factor)
+                found = weight.effective()
                 fits[name] = _fit(linear.weight(skeleton).float(), found, by_bits(WEIGHT_LIMITS, scheme.bits))
         skeleton.release_block(index)
         smoothed = [fit for fit in fits.values() if fit.error_left <= 1 and fit.spread > SMOOTHED]
@@ -65,17 +76,62 @@ def far_weights(stored: QuantizedCheckpoint, model: Decoded, progress: Progress)
                 yield Finding(own, "is not quantized, yet far from the source's.")
 
 
-def far_outputs(model: Decoded, rows: HeldOut, rough_inputs: bool, progress: Progress) -> Iterator[Finding]:
-    """Each block gets the source's input. `rough_inputs` are those with static or 4-bit scales."""
-    comparison = Comparison(model.skeleton, [model], batch_tokens(CPU), rows, CPU)
-    with comparison.run((2**40, 0), progress):
-        limit = by_bits(BLOCK_LIMITS, min(model.least_bits, 3 if rough_inputs else 8))
-    for index, error in enumerate(comparison.layer_errors(comparison.rivals[0])[1]):
-        if error > limit:
+def far_from_source(
+    stored: QuantizedCheckpoint, model: Decoded, seen: Mapping[str, Seen], rows: HeldOut, progress: Progress
+) -> Iterator[Finding]:
+    """`model` has the source's skeleton. Each block gets the source's input."""
+    spreads: dict[Slot, float] = {}
+
+    def see(slot: Slot, x: Tensor) -> None:
+        power = torch.nn.functional.normalize(x.reshape(-1, x.shape[-1]).float()).square().sum(0)
+        spreads[slot] = (power.max() / power.median()).item() if x.shape[:-1].numel() >= LEAST_TOKENS else 0
+
+    errors = _block_errors(model, rows, progress, see)
+    yield from _far_weights(stored, model, {slot for slot, spread in spreads.items() if spread > DOMINATED}, progress)
+
+    schemes = {linear: seen[name].scheme for block in model.blocks for linear, name in block.items() if name in seen}
+    rough = any(one.static or (one.activations and one.activations.levels.bits < 8) for one in schemes.values())
+    limit = by_bits(BLOCK_LIMITS, min(model.least_bits, 3 if rough else 8))
+    if max(errors) <= limit:
+        return
+    # Some blocks magnify any error. There the checkpoint has only to do about as well as rounding to nearest.
+    for index, (error, usual) in enumerate(
+        zip(errors, _block_errors(_Nearest(model, schemes), rows, progress), strict=True)
+    ):
+        if error > max(limit, BEYOND_NEAREST * usual):
             yield Finding(
                 model.skeleton.block_name(index),
                 f"gives outputs {error:.0%} off the source's. Its scales or norms do not match its weights.",
             )
+
+
+class _Nearest(Decoded):
+    """The source, rounded to nearest in a checkpoint's schemes. Codebooks have no nearest, and stay exact."""
+
+    def __init__(self, model: Decoded, schemes: Mapping[Linear, Scheme]) -> None:
+        super().__init__(model.skeleton, model.linears, model.skeleton.source, CPU)
+        self._schemes = {
+            linear: one for linear, one in schemes.items() if one.method != "aqlm"
+        }
+
+    def weights(self, linears: Mapping[Linear, str]) -> Iterator[tuple[Linear, Tensor, Rounding | None]]:
+        for linear, weight, _ in super().weights(linears):
+            if (scheme := self._schemes.get(linear)) is None:
+                yield linear, weight, None
+            else:
+                inputs = scheme.activations
+                yield linear, rounded(weight, scheme.grid), partial(_rounded_input, inputs) if inputs else None
+
+
+def _rounded_input(grid: Grid, x: Tensor) -> Tensor:
+    return rounded(x.reshape(-1, x.shape[-1]), grid).view(x.shape).to(x.dtype)
+
+
+def _block_errors(model: Decoded, rows: HeldOut, progress: Progress, see: See | None = None) -> list[float]:
+    """Relative to what each block adds to its input."""
+    comparison = Comparison(model.skeleton, [model], batch_tokens(CPU), rows, CPU, see=see)
+    with comparison.run((2**40, 0), progress):
+        return comparison.layer_errors(comparison.rivals[0])[1]
 
 
 def _fit(source: Tensor, found: Tensor, limit: float) -> _Fit:

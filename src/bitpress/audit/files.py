@@ -5,6 +5,7 @@ from fnmatch import filter as matching
 
 from ..checkpoint.location import Location, read_json
 from ..checkpoint.output import MANIFEST
+from ..checkpoint.side_files import side_files
 from ..result import Finding
 
 # What an engine needs, each with the files that can provide it. Tools rewrite one form as another.
@@ -37,14 +38,18 @@ def other_lost_files(checkpoint: Location, source: Location | None) -> list[str]
     """Those that no engine needs, such as a licence."""
     own = _files(checkpoint)
     if source is None:
-        return [] if any(matching(own, pattern) for pattern in _NEEDS["tokenizer"]) else ["a tokenizer"]
+        return [] if has_tokenizer(checkpoint) else ["a tokenizer"]
     needed = {
         name for patterns in _NEEDS.values() for pattern in patterns for name in matching(_files(source), pattern)
     }
     return [name for name in _files(source) if name not in own and name not in needed and not name.startswith(".")]
 
 
+def has_tokenizer(location: Location) -> bool:
+    return any(matching(side_files(location).needed, pattern) for pattern in _NEEDS["tokenizer"])
+
+
 def _files(location: Location) -> list[str]:
-    names = location.side_files(private=())
+    names = side_files(location).needed
     settings = read_json(location.folder / "tokenizer_config.json") if "tokenizer_config.json" in names else {}
     return names + ["tokenizer_config.json (chat_template)"] * bool(settings.get("chat_template"))

@@ -103,5 +103,20 @@ def among_linears(stored: QuantizedCheckpoint, seen: Mapping[str, Seen]) -> Iter
             )
 
 
+def against_embeddings(stored: QuantizedCheckpoint, model: Decoded, seen: Mapping[str, Seen]) -> Iterator[Finding]:
+    """Scales that are all off by one factor agree with each other, but not with the matrices that have none."""
+    skeleton, sizes = model.skeleton, []
+    ends = [skeleton.model.get_input_embeddings(), skeleton.head]
+    for path, module in skeleton.model.named_modules():
+        origins = skeleton.origins.get(f"{path}.weight") if any(module is end for end in ends) else None
+        if origins and (own := model.stored_as.get(origins[0].name)) in stored.others:
+            rows = stored.read_part(own, slice(None, None, -(-stored.specs[own].shape[0] // 64)))
+            sizes.append(rows.float().abs().mean(1).quantile(0.75).item())  # rows of unused tokens may be zero
+    usual = median_low(one.size for one in seen.values())
+    if sizes and not min(sizes) / STRAY_SIZE <= usual <= max(sizes) * STRAY_SIZE:
+        how = "smaller" if usual < min(sizes) else "larger"
+        yield Finding("scales", f"make the weights over {STRAY_SIZE} times {how} than the embeddings' and the head's.")
+
+
 def _role(name: str) -> str:
     return re.sub(r"\.\d+\.", ".", name)

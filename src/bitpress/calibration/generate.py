@@ -56,11 +56,16 @@ def answer(
 
 
 def _load(skeleton: Skeleton, options: Options, **placement: Any) -> Any:
+    """Without `use_kernels=False`, transformers would fetch code from the hub and run it."""
     source = skeleton.source
     try:
         with without_progress_bars():
             return auto_class(source, skeleton.model.config).from_pretrained(
-                source.location.folder, dtype=skeleton.dtype, trust_remote_code=options.trust_remote_code, **placement
+                source.location.folder,
+                dtype=skeleton.dtype,
+                trust_remote_code=options.trust_remote_code,
+                use_kernels=False,
+                **placement,
             )
     except Exception as error:  # the model's own code can fail in any way
         raise BitpressError(

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -64,6 +64,10 @@ def find_sources(options: Options) -> list[DataSource]:
     return [DataSource("python", "rows passed in Python", "data", partial(_python_records, data))]
 
 
+def _listed(data: object) -> Sequence[object]:
+    return data if isinstance(data, list | tuple) else [data]
+
+
 def _looks_like_a_source(item: object) -> bool:
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
@@ -77,6 +81,8 @@ def _named(item: StrPath, options: Options) -> DataSource:
         if not path.is_file():
             raise OptionError(f"--data {label} is a pipe or a device, which cannot be read twice. Save it to a file.")
         reader = files.reader_for(path, options.data_lines)
+        if options.data_field and reader is files.text_pieces and len(_listed(options.data)) == 1:
+            raise OptionError(f"--data-field names a key or a column, but {label} is plain text. Leave it out.")
         records = partial(reader, path, options.data_field)
         return DataSource("named", path.name, label, records, running=reader is files.text_pieces, path=path)
     if label in SHORT_NAMES and not path.exists():

@@ -19,6 +19,12 @@ CHARACTERS_PER_TOKEN_AT_MOST = 64  # so that a huge row is not tokenized to the 
 class NoTokenizer(BitpressError):
     """Text was given, and there is nothing to turn it into tokens."""
 
+    def __init__(self, model: str, why: str) -> None:
+        super().__init__(
+            f"The tokenizer of {model} does not load ({why}). Name another with --tokenizer, or give rows of input_ids."
+        )
+        self.why = why
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -42,7 +48,7 @@ class Encoder:
         special = not self._options.no_special_tokens
         ids = self._tokenize([text], special and isinstance(row, str))[0]
         # Templates differ on whether they write BOS, and logged text may hold one already.
-        body = list(dropwhile(lambda token: token == self._tokenizer.bos_token_id, ids))
+        body = list(dropwhile(lambda token: token == self.tokenizer.bos_token_id, ids))
         lead = ids[:1] if len(body) < len(ids) else self._lead
         return self._checked(lead + body if special else body, self.length)
 
@@ -80,7 +86,7 @@ class Encoder:
         def attempt(absent: str | None) -> str:
             texts = [absent if message["content"] is None else message["content"] for message in messages]
             contents = [[{"type": "text", "text": text}] if parts and text is not None else text for text in texts]
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 [message | {"content": content} for message, content in zip(messages, contents, strict=True)],
                 tools=tools,
                 chat_template=self._template or None,
@@ -105,18 +111,18 @@ class Encoder:
 
     def _tokenize(self, texts: Sequence[str], special: bool) -> list[list[int]]:
         whole = [text.encode(errors="replace").decode() for text in texts]  # JSON can hold half a surrogate pair
-        return self._tokenizer(whole, add_special_tokens=special, return_attention_mask=False, verbose=False).input_ids
+        return self.tokenizer(whole, add_special_tokens=special, return_attention_mask=False, verbose=False).input_ids
 
     @cached_property
     def _lead(self) -> list[int]:
         """BOS, if this tokenizer starts a text with it."""
         first = self._tokenize(["a"], True)[0][:1]
-        return first if first == [self._tokenizer.bos_token_id] else []
+        return first if first == [self.tokenizer.bos_token_id] else []
 
     @cached_property
     def _template(self) -> str | None:
         """Empty for the tokenizer's own. Image-text models may keep theirs in a file that only processors read."""
-        if self._tokenizer.chat_template:
+        if self.tokenizer.chat_template:
             return ""
         path = self._location.folder / "chat_template.json"
         return read_json(path).get("chat_template") if path.exists() else None
@@ -134,11 +140,10 @@ class Encoder:
         return self._model if self._options.tokenizer is None else locate(self._options.tokenizer, None)
 
     @cached_property
-    def _tokenizer(self) -> Any:
+    def tokenizer(self) -> Any:
         """Loaded on first use, so that rows of ids need none."""
         from transformers import AutoTokenizer
 
-        remedy = "Name another with --tokenizer, or give rows of input_ids."
         try:
             tokenizer = AutoTokenizer.from_pretrained(
                 self._location.folder, trust_remote_code=self._options.trust_remote_code
@@ -146,10 +151,8 @@ class Encoder:
         except BitpressError:
             raise
         except Exception as error:
-            raise NoTokenizer(
-                f"The tokenizer of {self._location.name} does not load ({gist(error)}). {remedy}"
-            ) from error
+            raise NoTokenizer(self._location.name, gist(error)) from error
         # With no tokenizer files, transformers makes an empty one of the model's usual class.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise NoTokenizer(f"{self._location.name} has no tokenizer files. {remedy}")
+            raise NoTokenizer(self._location.name, "it has no tokenizer files")
         return tokenizer

@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 
 from ..options import Options, flag
-from ..result import Converted, Result, Verdict
+from ..result import NOT_CHECKED, Converted, Result, Verdict
 from .location import Location
+from .side_files import belongs
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
 
@@ -64,12 +65,15 @@ def _verdict(verdict: Verdict | None) -> list[str]:
 
 
 def _engines(engines: Mapping[str, str | None]) -> str:
-    lines = (f"- {name} does **not** load {why}." if why else f"- {name} reads it." for name, why in engines.items())
-    return "\n".join(lines)
+    said = {None: "loads it", NOT_CHECKED: "is not checked with this model class and scheme"}
+    lines = [f"- {name} {said.get(why, f'does **not** load {why}')}." for name, why in engines.items()]
+    return "\n".join([*lines, "- `bitpress.load` gives it as a transformers model."])
 
 
 def _source_card(source: Location) -> tuple[dict[str, Any], str]:
-    cards = sorted(path for path in source.folder.iterdir() if path.name.lower() == "readme.md")
+    cards = sorted(
+        path for path in source.folder.iterdir() if path.name.lower() == "readme.md" and belongs(source, path.name)
+    )
     text = cards[0].read_text(encoding="utf-8-sig", errors="replace") if cards else ""
     found = _FRONT_MATTER.match(text)
     try:

@@ -1,4 +1,4 @@
-"""What an unfinished run has done, so that the same command can carry on. It holds counts and hashes, never data."""
+"""What an unfinished run has done, so that the same command can carry on. It holds figures and hashes, never data."""
 
 import json
 import os

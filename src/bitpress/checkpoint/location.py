@@ -2,10 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatch
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import file_exists, parse_safetensors_file_metadata, snapshot_download
@@ -17,21 +16,10 @@ from ..options import StrPath, public_name
 
 # In the order that transformers prefers them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_OTHER_WEIGHTS = (
+OTHER_WEIGHTS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.ckpt.*", "*.pkl", "*.pickle", "*.joblib", "*.distcp"),
     *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data*", "*.onnx.data", "*.tflite", "*.pb", "*.npz", "*.npy"),
     *("*.gguf", "*.ggml", "*.mlmodel", "*.nemo", "*.keras", "*.engine", "*.pyc"),
-)
-_STALE = (
-    "*.index.json",
-    "quantize_config.json",
-    "quantization_config.json",
-    "*quant_config.json",
-    "recipe.yaml",
-    "recipe.toml",
-    "smooth_info.json",
-    "bitpress.json",
-    "bitpress_report.*",
 )
 
 
@@ -81,16 +69,6 @@ class Location:
             return None
         return {key: (tensor.shape, tensor.dtype) for key, tensor in found.tensors.items()}
 
-    def side_files(self, private: Collection[Path]) -> list[str]:
-        """What the output should carry over unchanged. `private` files, resolved, stay behind wherever they lie."""
-        return [
-            name
-            for name in files_in(self.folder)
-            if _is_side_file(PurePosixPath(name))
-            and (path := self.folder / name).is_file()
-            and not any(path.resolve().is_relative_to(hidden) for hidden in private)
-        ]
-
     def _is_on_hub(self, name: str) -> bool:
         try:
             return bool(self.commit) and file_exists(self.name, name, revision=self.commit)
@@ -108,7 +86,7 @@ def locate(model: StrPath, revision: str | None) -> Location:
     if folder.exists():
         raise BitpressError(f"{model} is a file. Give the folder that holds config.json and the weights.")
     name = os.fspath(model)
-    folder = _snapshot(name, revision, ignore_patterns=[*_OTHER_WEIGHTS, ".*/*"], tqdm_class=_reporting(lambda _: None))
+    folder = _snapshot(name, revision, ignore_patterns=[*OTHER_WEIGHTS, ".*/*"], tqdm_class=_reporting(lambda _: None))
     return Location(folder, name, commit=folder.name)
 
 
@@ -170,10 +148,3 @@ def _weight_map(index: Path) -> dict[str, str]:
         if Path(shard).is_absolute() or ".." in Path(shard).parts:
             raise BitpressError(f"{index} points outside the model's folder, to {shard}. Move that shard in.")
     return names
-
-
-def _is_side_file(path: PurePosixPath) -> bool:
-    if path.name.startswith("."):
-        return path.name == ".gitattributes"  # other dot-files are tool settings, at times with secrets
-    rewritten = str(path).lower() in ("config.json", "readme.md")
-    return not rewritten and not any(fnmatch(path.name.lower(), pattern) for pattern in _OTHER_WEIGHTS + _STALE)

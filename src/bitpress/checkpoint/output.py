@@ -20,6 +20,7 @@ from .changes import changes
 from .journal import Journal, Json
 from .location import files_in, read_json
 from .shards import ShardWriter
+from .side_files import SideFiles
 
 MANIFEST = "bitpress.json"
 FORMAT_VERSION = 1
@@ -41,6 +42,10 @@ class Output:
         paths = {self.folder / name: count for name, count in manifest["files"].items()}
         intact = all(path.is_file() and count in (None, path.stat().st_size) for path, count in paths.items())
         return manifest if intact else None
+
+    def earlier(self, overwrite: bool) -> Json | None:
+        """The record of a run here that this one may carry on with or repeat."""
+        return self.journal.job() or (None if overwrite else self._manifest())
 
     def unfinished(self, job: Json) -> Json | None:
         """The record of an earlier run of this very job, if it left work to carry on with."""
@@ -66,6 +71,14 @@ class Output:
             writer.create()
         self.journal.start({"version": FORMAT_VERSION, **job})
 
+    def begin_anew(self, overwrite: bool) -> None:
+        """For a job that is too short to be worth resuming."""
+        if (self._manifest() or self.journal.job()) and not overwrite:
+            raise BitpressError(f"{self.folder} holds an earlier output. Choose another folder, or pass --overwrite.")
+        self._refuse_foreign_files()
+        self._discard()
+        self.staging.mkdir()
+
     def written_bytes(self) -> int:
         return sum(512 * getattr(path.stat(), "st_blocks", 0) for path in self.staging.glob("*.safetensors"))
 
@@ -76,10 +89,16 @@ class Output:
                 "Make room, or choose another folder."
             )
 
-    def copy_files(self, source: Path, names: Sequence[str]) -> None:
-        for name in names:
+    def copy_files(self, source: Path, files: SideFiles) -> str | None:
+        """Returns a note on those that stay behind, if there are any."""
+        for name in files.needed:
             (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, self.staging / name)
+        if not files.others:
+            return None
+        shown = listing(dict.fromkeys("".join(name.partition("/")[:2]) for name in files.others))
+        count = f"{len(files.others):,} file{'s' * (len(files.others) > 1)}"
+        return f"Not copied, as the model does not need them: {count} of the source's folder ({shown})."
 
     def publish(self, manifest: Json) -> None:
         paths = {name: self.staging / name for name in files_in(self.staging) if name != MANIFEST}
@@ -151,7 +170,7 @@ def claim(folder: Path, source: Path) -> Iterator[Output]:
             undo.enter_context(FileLock(work / "lock", blocking=False))
         except Timeout:
             raise BitpressError(f"Another run is writing {folder}. Wait for it, or choose another folder.") from None
-        undo.callback((work / "lock").unlink, missing_ok=True)
+        undo.callback(_remove_lock, work / "lock")
         undo.callback(output._keep_only_work)
         if output._ready.exists():
             output._promote()
@@ -162,6 +181,30 @@ def claim(folder: Path, source: Path) -> Iterator[Output]:
 
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def check_parent(folder: Path, outputs: Sequence[Path]) -> None:
+    """For a folder of several outputs. It may hold others of ours, from earlier runs."""
+    others = (
+        (
+            path
+            for path in sorted(folder.iterdir())
+            if path not in outputs and not (path.is_dir() and path.name[0] == ".")
+        )
+        if folder.is_dir()
+        else ()
+    )
+    foreign = [path.name for path in others if not ((path / MANIFEST).exists() or (path / _WORK).exists())]
+    if foreign:
+        raise BitpressError(
+            f"{folder} holds {listing(foreign, 3)}, and is to hold a folder for each scheme. Choose a new or empty one."
+        )
+
+
+def _remove_lock(path: Path) -> None:
+    """While it is held, or another run could lock a file that is about to go. On Windows, releasing removes it."""
+    with suppress(FileNotFoundError, PermissionError):
+        path.unlink()
 
 
 def _remove_if_empty(folder: Path) -> None:

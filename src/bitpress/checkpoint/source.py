@@ -83,7 +83,7 @@ class Stored:
 
     def _read(self, path: Path, names: list[str], mapped: bool) -> Tensors:
         if path.suffix != ".safetensors":
-            tensors = _unpickle(path)
+            tensors = unpickle(path)
             return {name: tensors[name].detach().clone(memory_format=torch.contiguous_format) for name in names}
         file = _open(path, "mmap") if mapped else self._opened(path)
         return {name: file.get_tensor(name) for name in names}
@@ -176,7 +176,7 @@ def _header(location: Location, path: Path) -> dict[str, Spec]:
         if (entries := location.header_on_hub(path)) is None:
             location.fetch([path])
             if path.suffix != ".safetensors":
-                return {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in _unpickle(path).items()}
+                return {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in unpickle(path).items()}
             with _open(path) as file:
                 slices = {name: file.get_slice(name) for name in file.offset_keys()}
                 entries = {name: (entry.get_shape(), entry.get_dtype()) for name, entry in slices.items()}
@@ -191,7 +191,7 @@ def _open(path: Path, backend: str = "pread") -> Any:
     return safe_open(path, "pt", backend=backend)
 
 
-def _unpickle(path: Path) -> dict[str, Tensor]:
+def unpickle(path: Path) -> dict[str, Tensor]:
     try:
         if zipfile.is_zipfile(path):
             content = torch.load(path, "cpu", weights_only=True, mmap=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import engines
-from ..audit import distance, files, linears, whole
+from ..audit import config, distance, files, linears, tokenizer, whole
 from ..audit.linears import Seen
 from ..calibration.held_out import HeldOut, from_reserve, random_rows
 from ..calibration.rows import BadRow
@@ -16,14 +16,12 @@ from ..checkpoint.source import Source
 from ..devices import CPU
 from ..errors import BitpressError, OptionError, gist, listing
 from ..formats.reader import MALFORMED, QuantizedCheckpoint, Unsupported
-from ..model.linears import find_linears
-from ..model.outline import Outline
 from ..model.skeleton import Skeleton
 from ..options import CHECK_OPTIONS, Options, StrPath
 from ..planning import describe
 from ..progress import Progress
-from ..result import Audit, Finding
-from ..run.job import open_model
+from ..result import NOT_CHECKED, Audit, Finding
+from ..run.job import open_alone, open_model
 from ..verdict.decoded import Decoded
 from . import only, running
 
@@ -66,7 +64,7 @@ def _audit(
 ) -> list[Finding]:
     serving, model = engines.Serving.of(options), None
     try:
-        model = _as_model(open_model(Outline(stored.location, options.trust_remote_code), options, CPU, False), stored)
+        model = open_alone(stored, options)
     except BitpressError as error:
         if serving.engine or source:
             raise
@@ -79,21 +77,31 @@ def _audit(
     faults += [*whole.unquantized(stored), *whole.among_linears(stored, seen)]
     if any(one.signed for one in seen.values()):
         notes.append("It has negative scales, which a few kernels misread.")
-    if model and serving.engine and (reason := _refusal(stored, model, seen, serving)):
-        faults.append(Finding(serving.engine, f"does not load {reason}."))
+    if model and serving.engine and (reason := _standing(stored, model, seen, serving)):
+        if reason == NOT_CHECKED:
+            notes.append(
+                f"{serving.engine} is not checked with this model class and scheme. Nothing is known against it."
+            )
+        else:
+            faults.append(Finding(serving.engine, f"does not load {reason}."))
 
-    if source is None:
-        notes.append("Without --source, it was not compared with the model that it was made from.")
-    elif not decodes:
-        notes.append("It was not compared with the source, which needs every tensor to be in order.")
-    else:
-        beside = _as_model(open_model(source, options, CPU), stored)
-        beside.require_all(stored.location.name)
-        faults += distance.far_weights(stored, beside, progress)
-        rough = any(
-            one.scheme.static or (one.scheme.activations and one.scheme.name.endswith("fp4")) for one in seen.values()
+    original = None if source is None else open_model(source, options, CPU)
+    if model:
+        own, theirs = (
+            _encoder(model.skeleton, options, progress),
+            _encoder(original, options, progress) if original else None,
         )
-        faults += distance.far_outputs(beside, _rows(beside.skeleton, options, progress), rough, progress)
+        faults += tokenizer.faults(stored.location, own, model.skeleton.model.config, theirs)
+        faults += whole.against_embeddings(stored, model, seen) if decodes else ()
+        faults += config.against_source(model.skeleton.model.config, original.model.config) if original else ()
+    if original is None:
+        notes.append("Without --source, it was not compared with the model that it was made from.")
+    elif not decodes or any(fault.name == "config.json" for fault in faults):
+        notes.append("It was not compared with the source, which needs its config and every tensor to be in order.")
+    else:
+        beside = Decoded.of(original, stored, CPU)
+        beside.require_all(stored.location.name)
+        faults += distance.far_from_source(stored, beside, seen, _rows(original, options, progress), progress)
     return faults
 
 
@@ -132,27 +140,27 @@ def _each_linear(
     notes += [f"{listing(names)} went unchecked, for {reason}" for reason, names in unchecked.items()]
 
 
-def _as_model(skeleton: Skeleton, stored: QuantizedCheckpoint) -> Decoded:
-    return Decoded(skeleton, find_linears(skeleton)[0], stored, CPU)
-
-
-def _refusal(
+def _standing(
     stored: QuantizedCheckpoint, model: Decoded, seen: Mapping[str, Seen], serving: engines.Serving
 ) -> str | None:
     assert serving.engine is not None
     names = {linear: name for block in model.blocks for linear, name in block.items()}
     schemes = {linear: seen[name].scheme for linear, name in names.items() if name in seen}
     contents = replace(
-        describe(model.skeleton, schemes, [], model.skeleton.dtype, bool(stored.kv_scales)),
+        describe(model.skeleton, model.linears, schemes, [], model.skeleton.dtype, bool(stored.kv_scales)),
         skipped=[name for name in names.values() if name not in stored.linears],
         size_bytes=sum(spec.nbytes for spec in stored.specs.values()),
         act_order=any(one.act_order for one in seen.values()),
     )
-    return engines.refusal(serving.engine, stored.format.name, contents, serving)
+    return engines.standing(serving.engine, stored.format.name, contents, serving)
+
+
+def _encoder(skeleton: Skeleton, options: Options, progress: Progress) -> Encoder:
+    return Encoder(skeleton.source.location, skeleton.vocabulary, skeleton.context, options, progress)
 
 
 def _rows(skeleton: Skeleton, options: Options, progress: Progress) -> HeldOut:
-    encoder = Encoder(skeleton.source.location, skeleton.vocabulary, skeleton.context, options, progress)
+    encoder = _encoder(skeleton, options, progress)
     length = min(LENGTH, encoder.length)
     with suppress(NoTokenizer, BadRow):
         return from_reserve(encoder, length, ROWS * length)

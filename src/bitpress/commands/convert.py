@@ -5,35 +5,58 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from .. import __version__, engines
-from ..checkpoint import Spec
+from ..adapters import rescaled_in
+from ..checkpoint import Spec, rescaling
 from ..checkpoint.card import conversion_card
 from ..checkpoint.location import locate
 from ..checkpoint.output import claim
 from ..checkpoint.shards import ShardWriter
+from ..checkpoint.side_files import side_files
 from ..configs import write_configs
 from ..errors import BitpressError, OptionError
 from ..formats import FORMATS, Contents, Format, check_contents
 from ..formats.reader import QuantizedCheckpoint
 from ..grids import IntGrid, Quantized
+from ..model.architecture import Architecture, architecture_of
 from ..model.siblings import is_expert, matrix_name
 from ..model.skeleton import loaded_names
-from ..options import CONVERT_OPTIONS, FormatName, StrPath, parse_size
+from ..options import CONVERT_OPTIONS, FormatName, Options, StrPath, parse_size
 from ..progress import Progress
-from ..result import Converted
+from ..result import Converted, Rewritten
+from ..run.job import open_alone
 from ..schemes import Scheme
 from . import only, running
+from .adapter import rewrite_adapter
 
 
-def convert(checkpoint: StrPath, out: StrPath, *, format: FormatName, **options: Any) -> Converted:
-    """Repack a quantized `checkpoint`, a hub id or a folder, in another format. Nothing is rounded again."""
+@overload
+def convert(checkpoint: StrPath, out: StrPath, *, format: FormatName, **options: Any) -> Converted: ...
+
+
+@overload
+def convert(checkpoint: StrPath, out: StrPath, *, for_: StrPath, **options: Any) -> Rewritten: ...
+
+
+def convert(
+    checkpoint: StrPath, out: StrPath, *, format: FormatName | None = None, for_: StrPath | None = None, **options: Any
+) -> Converted | Rewritten:
+    """Repack a quantized `checkpoint`, a hub id or a folder, in another `format`. Nothing is rounded again.
+
+    With `for_` instead, `checkpoint` is a LoRA adapter, and is rewritten to fit the quantized model that `for_` names.
+    """
     began, folder = time.monotonic(), Path(out).expanduser()
+    if (format is None) == (for_ is None):
+        raise OptionError("Give either --format, to repack a checkpoint, or --for, to fit an adapter to one.")
     chosen = only(("format", *CONVERT_OPTIONS), options | {"format": format})
+    if for_ is not None:
+        return replace(rewrite_adapter(checkpoint, folder, for_, chosen), seconds=time.monotonic() - began)
+    assert format is not None
     with running(chosen, folder) as progress:
         progress.phase("Reading the checkpoint")
         location = locate(checkpoint, chosen.revision)
@@ -41,7 +64,7 @@ def convert(checkpoint: StrPath, out: StrPath, *, format: FormatName, **options:
             source, target = QuantizedCheckpoint(location), FORMATS[format]()
             if target.name == source.format.name:
                 raise OptionError(f"{location.name} is already in the {format} format.")
-            contents = _survey(source, target, progress)
+            contents = replace(_survey(source, target, progress), model=_model_of(source, chosen))
             check_contents(target, contents)
             shapes, refusals = contents.shapes, engines.readers(target.name, contents, engines.Serving())
             engines.announce(refusals, progress)
@@ -64,7 +87,8 @@ def convert(checkpoint: StrPath, out: StrPath, *, format: FormatName, **options:
             writer = ShardWriter(output.staging, layout, parse_size(chosen.max_shard_size))
             output.check_room(size)
             output.begin(job, writer, chosen.overwrite)
-            output.copy_files(location.folder, location.side_files(private=()))
+            if note := output.copy_files(location.folder, side_files(location)):
+                progress.note(note)
             writer.write(kv_scales)
             progress.phase("Repacking", total=len(copies) + len(shapes))
             for name in copies:
@@ -76,6 +100,8 @@ def convert(checkpoint: StrPath, out: StrPath, *, format: FormatName, **options:
             writer.finish()
 
             write_configs(output.staging, source, target, contents, {})
+            if (rescaled := rescaled_in(location)) is not None:
+                rescaling.write(output.staging, *rescaling.encode(rescaled))
             result = Converted(Path(), source.format.name, target.name, len(shapes), size, refusals)
             (output.staging / "README.md").write_text(conversion_card(location, result), "utf-8", "replace")
             output.publish(job | {"converted": result.to_dict()})
@@ -143,6 +169,16 @@ def _survey(source: QuantizedCheckpoint, target: Format, progress: Progress) -> 
     spellings = loaded_names(source, [*left, *schemes])
     left = list(dict.fromkeys([*left, *map(spellings.__getitem__, left)]))
     return Contents(schemes, left, source.dtype, spellings, skipped, bool(source.kv_scales), shapes)
+
+
+def _model_of(source: QuantizedCheckpoint, options: Options) -> Architecture:
+    """Nothing is known of a model that brings code which we may not run."""
+    try:
+        model = open_alone(source, options)
+    except BitpressError:
+        return Architecture()
+    quantized = {linear for block in model.blocks for linear, name in block.items() if name in source.linears}
+    return architecture_of(model.skeleton, model.linears, quantized)
 
 
 def _signed(scheme: Scheme) -> Scheme:

@@ -1,11 +1,14 @@
 """`bitpress.evaluate`: any checkpoints against their source, side by side, one block at a time."""
 
 import os
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 
 from .. import devices
+from ..audit import tokenizer
+from ..audit.config import against_source
 from ..calibration import prepare
 from ..calibration.held_out import MOST_TOKENS, HeldOut, from_reserve, wikitext
 from ..calibration.sources import find_sources, wikitext_test
@@ -15,7 +18,6 @@ from ..checkpoint.source import Source
 from ..costs.memory import Caps, room_for_activations
 from ..errors import BitpressError, OptionError
 from ..formats.reader import QuantizedCheckpoint, is_quantized
-from ..model.linears import find_linears
 from ..model.skeleton import Skeleton
 from ..options import EVAL_OPTIONS, Options, StrPath
 from ..progress import Progress
@@ -39,7 +41,7 @@ def evaluate(
         device = devices.choose(chosen.device)
         progress.phase("Reading the models")
         skeleton = open_model(Source(locate(source, chosen.revision)), chosen, device)
-        models = {os.fspath(name): _open(name, skeleton.source, chosen, device) for name in checkpoints}
+        models = {os.fspath(name): _open(name, skeleton, chosen, device, progress) for name in checkpoints}
         held = _rows(skeleton, chosen, protocol, options.get("samples"), progress)
         comparison = Comparison(skeleton, list(models.values()), devices.batch_tokens(device), held, device)
         caps = Caps.of(chosen, device)
@@ -55,11 +57,27 @@ def evaluate(
     return Evaluation(perplexity, tokens, held.name, dict(zip(models, verdicts, strict=True)))
 
 
-def _open(name: StrPath, source: Source, options: Options, device: torch.device) -> Decoded:
-    """It gets a skeleton of its own, as it may differ from the source outside the blocks too."""
-    location, skeleton = locate(name, None), open_model(source, options, device)
+def _open(name: StrPath, original: Skeleton, options: Options, device: torch.device, progress: Progress) -> Decoded:
+    """As an engine would build it: from its own config, and with its own embeddings and head."""
+    location = locate(name, None)
     store = QuantizedCheckpoint(location) if is_quantized(location) else Source(location)
-    model = Decoded(skeleton, find_linears(skeleton)[0], store, device)
+    try:
+        skeleton = open_model(original.source, options, device, config=store)
+    except BitpressError as error:
+        raise BitpressError(f"The config.json of {location.name} does not fit the source's weights. {error}") from error
+    differences = list(against_source(skeleton.model.config, original.model.config))
+    if len(skeleton.blocks) != len(original.blocks) or skeleton.origins.keys() != original.origins.keys():
+        said = " ".join(f"It {one.problem}" for one in differences[:3])
+        raise BitpressError(f"The config.json of {location.name} describes another model than the source's. {said}")
+    own, theirs = (
+        Encoder(place, skeleton.vocabulary, skeleton.context, replace(options, tokenizer=None), Progress())
+        for place in (location, original.source.location)
+    )
+    for fault in (*differences, *tokenizer.faults(location, own, skeleton.model.config, theirs)):
+        if fault.name == tokenizer.TOKENIZER and options.tokenizer is None:  # it would not be given the same tokens
+            raise BitpressError(f"The {fault.name} of {location.name} {fault.problem}")
+        progress.warn(f"The {fault.name} of {location.name} {fault.problem}")
+    model = Decoded.of(skeleton, store, device)
     model.require_all(location.name)
     return model
 

@@ -24,6 +24,7 @@ from ..progress import Progress
 from ..result import Forecast
 from ..run.job import Job, Planner, outcome
 from ..run.trial import run_trial
+from ..unused import check_options
 from . import P, running, show_options
 
 CAREFULLY = 0.1  # seconds for each of the machine's rates
@@ -53,6 +54,7 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
         raise OptionError("--trial runs on one rank. Leave out --workers.")
     with running(chosen, "TMPDIR") as progress:
         device = devices.choose(chosen.device)
+        check_options(chosen, wanted, device, progress)
         progress.phase("Reading the model")
         source = _source(replace(locate(model, chosen.revision), downloads=trial), chosen, progress)
         planner = Planner(source, chosen, wanted, device)

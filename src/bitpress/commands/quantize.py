@@ -17,9 +17,11 @@ from .. import __version__, devices, engines
 from .. import recipe as recipes
 from ..calibration import Calibration, prepare
 from ..calibration.sources import DataSource, find_sources
+from ..checkpoint.changes import changes
 from ..checkpoint.location import locate
-from ..checkpoint.output import Output, claim
+from ..checkpoint.output import Output, check_parent, claim
 from ..checkpoint.shards import ShardWriter
+from ..checkpoint.side_files import side_files
 from ..checkpoint.source import Source
 from ..costs.memory import Budget, Caps, budget_for
 from ..costs.rates import measure_rates
@@ -27,6 +29,7 @@ from ..costs.timing import Timing
 from ..display import duration, size
 from ..errors import BitpressError, QualityError, reporting_disk_errors
 from ..heap import use_one_arena
+from ..kernels import triton_failure
 from ..options import Options, StrPath, parse_size
 from ..planning import Plan
 from ..progress import Progress
@@ -38,8 +41,10 @@ from ..run.publishing import publish
 from ..run.target import Target
 from ..team import Team
 from ..team.joining import joined
+from ..unused import check_options
 from . import P, show_options
 
+FIRST_RELEASE = "0.1.0"
 BRIEFLY = 0.01  # seconds for each of the machine's rates; the first layers will correct them
 
 
@@ -72,9 +77,10 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
         with Progress(chosen.log_level, chosen.progress) if team.leads else Progress() as progress:
             team.watch(progress)
             data = find_sources(chosen) if team.leads and any(recipe.needs_data for recipe in wanted) else []
-            if chosen.data is not None and not data:
-                progress.warn("Rounding to nearest does not calibrate, so --data is not read.")
+            check_options(chosen, wanted, device, progress)
             folders = [folder / recipe.main.scheme.name if len(wanted) > 1 else folder for recipe in wanted]
+            if len(wanted) > 1 and team.leads:
+                check_parent(folder, folders)
             try:
                 found = _Run(chosen, data, device, progress, team)(
                     model, folder, dict(zip(folders, wanted, strict=True))
@@ -85,7 +91,7 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
                 ) from error
         seconds = time.monotonic() - began
         results = team.leaders([replace(one, out=path, seconds=seconds, notes=progress.notes) for path, one in found])
-    _check_verdicts(results := [result.held_to(chosen.max_kl) for result in results])
+    _check_verdicts(results := [result.held_to(chosen.max_kl) for result in results], chosen.max_kl)
     return results if len(wanted) > 1 or isinstance(options.get("scheme"), list) else results[0]
 
 
@@ -115,16 +121,17 @@ class _Run:
                 dump.check_folder(Path(options.dump).expanduser(), out, location.folder, resuming)
             source = Source(location)
             planner = Planner(source, options, list(wanted.values()), self.device)
-            plans = {output: _plan(planner, wanted[output.folder], progress) for output in outputs}
+            plans = {output: self._plan(planner, wanted[output.folder], output) for output in outputs}
             self._check_same_job(plans.values())
             calibration = team.leaders(prepare(self.data, planner.skeleton, options, progress))
             records = {output: _record(source, plan, calibration) for output, plan in plans.items()}
 
             results: dict[Output, Result] = {}
             for output in outputs:
-                if manifest := team.leaders(team.leads and options.dump is None and output.finished(records[output])):
-                    results[output] = replace(Result.from_dict(manifest["result"]), reused=True)
-                    del plans[output]
+                anew = options.overwrite or options.dump is not None
+                if manifest := team.leaders(team.leads and not anew and output.finished(records[output])):
+                    result = Result.from_dict(manifest["result"])
+                    results[output] = replace(result, reused=True, engines=plans.pop(output).engines)
             if plans:
                 results |= self._make(planner, plans, calibration, records, len(wanted) > 1)
         return [(output.folder, results[output]) for output in outputs if team.leads]
@@ -150,11 +157,12 @@ class _Run:
         writers = {one: ShardWriter(one.staging, plan.layout, shard_size, team.size > 1) for one, plan in plans.items()}
         _check_room_for_activations(budget)
         if team.leads:
-            side_files = source.location.side_files(private=[item.path.resolve() for item in self.data if item.path])
-            _check_room(plans, sum((source.location.folder / name).stat().st_size for name in side_files))
+            files = side_files(source.location, [item.path.resolve() for item in self.data if item.path])
+            _check_room(plans, sum((source.location.folder / name).stat().st_size for name in files.needed))
             for output, writer in writers.items():
                 output.begin(records[output] | {"rung": budget.rung}, writer, options.overwrite)
-                output.copy_files(source.location.folder, side_files)
+                if (note := output.copy_files(source.location.folder, files)) and note not in progress.notes:
+                    progress.note(note)
         team.wait()
         if not all(writer.exists() for writer in writers.values()):
             raise BitpressError("It does not see the first rank's OUT. Put that on storage which all ranks share.")
@@ -177,6 +185,22 @@ class _Run:
         team.wait()
         return {output: publish(job, output, one, records[output]) for output, one in targets.items() if team.leads}
 
+    def _plan(self, planner: Planner, recipe: recipes.Recipe, output: Output) -> Plan:
+        progress, engine = self.progress, engines.Serving.of(recipe.options).engine
+        earlier = self.team.leaders(self.team.leads and output.earlier(self.options.overwrite))
+        if earlier and earlier.get("bitpress") == FIRST_RELEASE and _is_same_job(planner, recipe, earlier):
+            recipe = recipe.in_first_release()
+            progress.note(f"Keeping the method of the run that bitpress {FIRST_RELEASE} began here.")
+        plan = planner.plan(recipe, progress)
+        if engine is None:
+            engines.announce(plan.engines, progress)
+        elif (fit := planner.fitting.fit(recipe, plan, engine)).loads is None:
+            progress.warn(f"{engine} is not checked with this model class and scheme. Nothing is known against it.")
+        elif not fit.loads:
+            raise BitpressError(f"{engine} {fit.objection}")
+        progress.note(f"The quantized weights will take {plan.bits_per_weight:.2f} bits each, all told.")
+        return plan
+
     def _check_same_job(self, plans: Iterable[Plan]) -> None:
         if self.team.size > 1:
             whole = repr([(plan.recipe.settings(), plan.layout, self.options.no_eval) for plan in plans])
@@ -184,22 +208,21 @@ class _Run:
                 raise BitpressError("The ranks were given different jobs. To run each alone, pass --workers 1.")
 
 
-def _plan(planner: Planner, recipe: recipes.Recipe, progress: Progress) -> Plan:
-    plan = planner.plan(recipe, progress)
-    engine = engines.Serving.of(recipe.options).engine
-    if engine is None:
-        engines.announce(plan.engines, progress)
-    elif not (fit := planner.fitting.fit(recipe, plan, engine)).loads:
-        raise BitpressError(f"{engine} {fit.objection}")
-    progress.note(f"The quantized weights will take {plan.bits_per_weight:.2f} bits each, all told.")
-    return plan
+def _is_same_job(planner: Planner, recipe: recipes.Recipe, earlier: dict[str, Any]) -> bool:
+    """Whether the defaults of the first release give the source and the recipe that are on record."""
+    try:
+        plan = planner.plan(recipe.in_first_release(), Progress())
+    except BitpressError:
+        return False
+    record = _record(planner.skeleton.source, plan, Calibration())
+    return not changes(earlier, earlier | {key: record[key] for key in ("source", "recipe")})
 
 
 def _record(source: Source, plan: Plan, calibration: Calibration) -> dict[str, Any]:
     """All that shapes an output. It is stored there, so it holds no path and no text."""
     used = calibration if plan.recipe.needs_data else Calibration()
     return {
-        "bitpress": __version__,
+        "bitpress": FIRST_RELEASE if plan.recipe.first_release else __version__,  # whose defaults it has
         "source": {"name": source.location.name, "identity": source.identity()},
         "recipe": plan.recipe.settings(),
         "data": used.sources,
@@ -228,6 +251,8 @@ def _announce(job: Job, targets: Sequence[Target]) -> None:
     needs += [f"{size(budget.gpu_peak)} on the GPU"] if budget.gpu_peak else []
     needs += [f"{size(budget.on_disk + sum(target.plan.contents.size_bytes for target in targets))} of disk"]
     job.progress.note(f"The job should take about {duration(job.timing.whole())}, {', '.join(needs)}.")
+    if job.device.type == "cuda" and (failure := triton_failure(job.device)):
+        job.progress.warn(f"Triton does not run here ({failure}), so slower kernels in plain torch take its place.")
     if resumed:
         job.progress.note(f"Carrying on after the {resumed} layers that an earlier run finished.")
 
@@ -238,8 +263,10 @@ def _dump(plan: Plan, several: bool) -> dump.Dump | None:
     return dump.Dump(Path(plan.options.dump).expanduser() / (plan.recipe.main.scheme.name if several else ""))
 
 
-def _check_verdicts(results: list[Result]) -> None:
+def _check_verdicts(results: list[Result], max_kl: float | None) -> None:
     for result in results:
+        if max_kl is not None and result.verdict is None:
+            raise BitpressError(f"{result.out} is whole, but has no verdict to hold to --max-kl. Try `bitpress eval`.")
         if (verdict := result.verdict) and not verdict.passed:
             raise QualityError(
                 f"{result.out} is whole, but its KL divergence of {verdict.kl:.3g} is above the limit of "

@@ -1,4 +1,7 @@
-"""Whether an engine loads a checkpoint, on a given GPU and split so many ways. The rules are in `rules.toml`."""
+"""Whether an engine loads a checkpoint, on a given GPU and split so many ways.
+
+`rules.toml` has what each engine refuses or misreads. `checked.toml` has what its own loader was seen to read right.
+"""
 
 import math
 import re
@@ -11,11 +14,16 @@ from typing import Any, NamedTuple, Self
 from ..errors import OptionError
 from ..formats import FORMATS, Contents
 from ..formats.base import Matrix
-from ..model.siblings import is_expert
+from ..model.architecture import Architecture
+from ..model.siblings import is_expert, kind_of
 from ..options import Options, family
 from ..progress import Progress
+from ..result import NOT_CHECKED
+from ..schemes import Scheme
 
-_DATA = tomllib.loads(Path(__file__).with_name("rules.toml").read_text(encoding="utf-8"))
+_DATA, CHECKED = (
+    tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8")) for name in ("rules.toml", "checked.toml")
+)
 VERSIONS: dict[str, str] = _DATA["versions"]
 _BY_FLAG = {name.lower(): name for name in VERSIONS}
 
@@ -49,48 +57,112 @@ def refusal(engine: str, format: str, contents: Contents, serving: Serving) -> s
     """What keeps the engine from loading this, to follow 'does not load'."""
     if engine not in map(_engine_of, FORMATS[format].readers):
         return f"the {format} format"
-    every = [{"format": format, **facts} for facts in _facts(engine, contents, serving)]
-    for rule in (rule for rule in _DATA["rule"] if engine in rule["read_from"]):
-        for facts in every:
-            applies = all(_meets(facts[key], wanted) for key, wanted in rule.get("when", {}).items())
-            needs = (facts[key] is None or _meets(facts[key], wanted) for key, wanted in rule.get("needs", {}).items())
-            if applies and not ("needs" in rule and all(needs)):
-                return rule["refuses"].format_map(facts)
-    return None
+    return next((reason for _, _, reason in _broken(engine, format, contents, serving)), None)
+
+
+def standing(reader: str, format: str, contents: Contents, serving: Serving) -> str | None:
+    """None only if no rule is against it and its loader has read such an output of this class. Else why not."""
+    if reason := refusal(_engine_of(reader), format, contents, serving):
+        return reason
+    engine = next((one for one in FORMATS[format].readers if _engine_of(one) == reader), reader)
+    seen = CHECKED.get(engine, {"tried": [], "untried": {}})
+    untried = seen["untried"].get(contents.model.name, seen["tried"])
+    return None if features(format, contents) <= {*seen["tried"]} - {*untried} else NOT_CHECKED
+
+
+def is_checked(engine: str, contents: Contents) -> bool:
+    """Whether its loader has been tried on this class at all."""
+    return contents.model.name in CHECKED.get(engine, {}).get("untried", ())
+
+
+def features(format: str, contents: Contents) -> set[str]:
+    """All about an output that takes a loader down another path."""
+    found = {f"{format} {_variant(scheme)}" for scheme in contents.distinct}
+    extras = {
+        "experts": contents.of_experts,
+        "skipped linears": any(contents.of_experts or not is_expert(name) for name in contents.skipped),
+        "no expert quantized": not contents.of_experts and any(map(is_expert, contents.skipped)),
+        "several schemes": len(contents.distinct) > 1,
+        "KV-cache scales": contents.kv_cache,
+    }
+    return found | {f"{format} with {name}" for name, present in extras.items() if present}
 
 
 def readers(format: str, contents: Contents, serving: Serving) -> dict[str, str | None]:
-    """The engines that read the format, the usual one first, each with its refusal."""
-    return {name: refusal(_engine_of(name), format, contents, serving) for name in FORMATS[format].readers}
+    """The engines that read the format, the usual one first, each with its standing."""
+    return {name: standing(name, format, contents, serving) for name in FORMATS[format].readers}
 
 
-def announce(refusals: Mapping[str, str | None], progress: Progress) -> None:
-    if able := [engine for engine, reason in refusals.items() if reason is None]:
-        progress.note(f"The output is for {', '.join(able)}.")
-    for place, (engine, reason) in enumerate(refusals.items()):
-        if reason is not None:
+def usual_reader(format: str) -> str:
+    return _engine_of(FORMATS[format].readers[0])
+
+
+def to_leave(engine: str, format: str, contents: Contents) -> dict[tuple[str, Scheme], str]:
+    """The kinds of matrix that the engine reads only in floating point, each with what it would not load."""
+    broken = _broken(engine, format, contents, Serving())
+    return {(kind_of(matrix.name), matrix.scheme): reason for rule, matrix, reason in broken if rule.get("leave")}
+
+
+def to_add(engine: str, model: Architecture) -> list[dict[str, Any]]:
+    """The entries for matrices that we would leave, but that the engine reads only quantized."""
+    entries = (entry for entry in _DATA["quantized_too"] if engine in entry["read_from"])
+    return [entry for entry in entries if _meets(model.name, entry.get("architecture", model.name))]
+
+
+def announce(standings: Mapping[str, str | None], progress: Progress) -> None:
+    if able := [engine for engine, reason in standings.items() if reason is None]:
+        progress.note(f"The output loads in {', '.join(able)}.")
+    if unknown := [engine for engine, reason in standings.items() if reason == NOT_CHECKED]:
+        progress.note(f"Not checked with this model class and scheme: {', '.join(unknown)}.")
+    for place, (engine, reason) in enumerate(standings.items()):
+        if reason not in (None, NOT_CHECKED):
             expected = place == 0 or engine == "transformers"  # those that people will try first
-            (progress.warn if expected else progress.note)(f"{engine} does not load {reason}.")
+            remedy = " In Python, use bitpress.load." if engine == "transformers" else ""
+            (progress.warn if expected else progress.note)(f"{engine} does not load {reason}.{remedy}")
 
 
-def _facts(engine: str, contents: Contents, serving: Serving) -> Iterator[dict[str, Any]]:
+def _broken(
+    engine: str, format: str, contents: Contents, serving: Serving
+) -> Iterator[tuple[dict[str, Any], Matrix, str]]:
+    """Each rule that is against a matrix, with its reason."""
+    every = [(matrix, {"format": format, **facts}) for matrix, facts in _facts(engine, contents, serving)]
+    for rule in (rule for rule in _DATA["rule"] if engine in rule["read_from"]):
+        for matrix, facts in every:
+            applies = all(_meets(facts[key], wanted) for key, wanted in rule.get("when", {}).items())
+            needs = (facts[key] is None or _meets(facts[key], wanted) for key, wanted in rule.get("needs", {}).items())
+            if applies and not ("needs" in rule and all(needs)):
+                yield rule, matrix, rule["refuses"].format_map(facts)
+
+
+def _variant(scheme: Scheme) -> str:
+    settings = scheme.settings()
+    words = [family(scheme.name), f"per {scheme.weight_scales}", "asymmetric" * scheme.asymmetric]
+    return " ".join(filter(None, [*words, str(settings["activations"]) if scheme.activations else ""]))
+
+
+def _facts(engine: str, contents: Contents, serving: Serving) -> Iterator[tuple[Matrix, dict[str, Any]]]:
     """For each kind of matrix, all that a rule can ask. Sizes are those on one GPU."""
-    tp, ep, gpu, (heads, kv_heads) = serving.tp or 1, serving.ep or 1, serving.gpu, contents.heads
+    tp, ep, gpu, (heads, kv_heads) = serving.tp or 1, serving.ep or 1, serving.gpu, contents.model.heads
     each = (contents.size_bytes or serving.size_bytes) / max(tp, ep)
     room = gpu.gigabytes if gpu and (serving.tp or serving.ep) else None
     shared = {
         "dtype": str(contents.dtype).removeprefix("torch."),
-        "stacked": contents.stacked,
-        "rearranged": contents.rearranged,
+        "architecture": contents.model.name,
+        "experts_as": contents.model.experts_as,
+        "plain_experts_lost": contents.model.plain_experts_lost,
+        "rearranged": contents.model.rearranged,
+        "kv_cache": contents.kv_cache,
+        "skips": bool(contents.skipped),
+        "skips_experts": any(map(is_expert, contents.skipped)),
         "act_order": contents.act_order,
-        "experts_alike": len(contents.of_experts) < 2 and not any(map(is_expert, contents.skipped)),
+        "experts_alike": len(contents.of_experts) < 2,
         "sm": gpu and gpu.sm,
         "tp": tp,
         "ep": ep,
         "heads": heads,
         "kv_heads": kv_heads,
         "whole_heads": not heads % tp and not (kv_heads % tp and tp % kv_heads),
-        "whole_experts": not contents.experts % ep,
+        "whole_experts": not contents.model.experts % ep,
         "gigabytes": each / 1e9,
         "fits": room and each <= room * 2**30,
     }
@@ -101,11 +173,12 @@ def _facts(engine: str, contents: Contents, serving: Serving) -> Iterator[dict[s
         scheme = matrix.scheme
         own = {
             "name": matrix.name,
+            "part": matrix.name.rpartition(".")[2],
             "scheme": family(scheme.name),
             "expert": is_expert(matrix.name),
             "bits": scheme.bits,
         }
-        yield shared | scheme.settings() | own | _split(matrix, ways, kv_heads)
+        yield matrix, shared | scheme.settings() | own | _split(matrix, ways, kv_heads)
 
 
 def _split(matrix: Matrix, ways: int, kv_heads: int) -> dict[str, Any]:

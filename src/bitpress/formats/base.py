@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..checkpoint import Spec
 from ..grids import Quantized
-from ..model.siblings import expert_number, fused_name, is_expert, matrix_name
+from ..model.architecture import Architecture
+from ..model.siblings import expert_number, fused_name, is_expert, kind_of, matrix_name
 from ..schemes import Scheme
 
 Json = dict[str, Any]
@@ -47,15 +48,8 @@ class Contents:
     """Those of the `left` that lie in the layers, and that an engine would otherwise take for quantized."""
     kv_cache: bool = False
     shapes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    heads: tuple[int, int] = (0, 0)
-    """Of attention: for queries, and for keys and values."""
-    experts: int = 0
-    """In a layer."""
+    model: Architecture = Architecture()
     size_bytes: int = 0
-    stacked: bool = False
-    """Whether the source has quantized experts in 3-D tensors."""
-    rearranged: bool = False
-    """Whether transformers transposes or splits a quantized linear as it loads it."""
     act_order: bool = False
 
     @cached_property
@@ -68,7 +62,7 @@ class Contents:
                 fused.setdefault(whole, Matrix(whole, scheme, inputs, {})).outputs[name.rpartition(".")[2]] = outputs
         kinds: dict[object, Matrix] = {}
         for name, scheme, inputs, outputs_of in fused.values():
-            kind = re.sub(r"\d", "", name), scheme, inputs, *outputs_of.values()
+            kind = kind_of(name), scheme, inputs, *outputs_of.values()
             kinds.setdefault(kind, fused[name])
         return list(kinds.values())
 
@@ -123,6 +117,8 @@ class Format:
     """The names of the key and value scales within an attention module."""
     rounds_scales_to_fp8: ClassVar[bool] = False
     """Whether vLLM does, in W4A8."""
+    stays_packed: ClassVar[bool] = False
+    """Whether `bitpress.load` keeps its weights as they are stored."""
 
     def defaults(self, scheme: str) -> Json:
         """Options that differ from the scheme's own defaults."""
@@ -135,6 +131,10 @@ class Format:
     def has_input_factor(self, scheme: Scheme) -> bool:
         """Whether the engine multiplies each input by a stored vector, so that smoothing need not be folded."""
         return False
+
+    def folds(self, scheme: Scheme) -> bool:
+        """Whether the scheme's smoothing changes the norms and linears before its own."""
+        return bool(scheme.smoothing) and not self.has_input_factor(scheme)
 
     def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
         """What it cannot hold about such a linear, with the remedy, to follow 'cannot hold w4a16 with'."""

@@ -120,9 +120,17 @@ class Quantized:
         frame = None if self.frame is None else self.frame[index]
         return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=self.zeros[index], frame=frame)
 
+    def to(self, device: torch.device) -> "Quantized":
+        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **moved)
+
     def dequantize(self) -> Tensor:
         values = self.grid.dequantize(self)
         return values if self.places is None else values[:, self.places]
+
+    def effective(self) -> Tensor:
+        """The matrix that gives the engine's outputs from the input as it comes, before any `input_factor`."""
+        return self.dequantize() if self.input_factor is None else self.dequantize() * self.input_factor
 
 
 def in_either_half(values: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from .base import Grid
@@ -50,7 +49,10 @@ class Mxfp4Grid(Grid):
 
 
 def to_e4m3(values: Tensor) -> Tensor:
-    return values.clamp_max(E4M3.reach).to(torch.float8_e4m3fn).float()
+    """Of positive numbers. By arithmetic, as not every device has FP8 types."""
+    values = values.clamp_max(E4M3.reach)
+    spacing = (1 << E4M3.binade(values)) * (E4M3.least_normal / 2**E4M3.mantissa)
+    return (values / spacing).round_() * spacing
 
 
 def _power_of_two_above(values: Tensor) -> Tensor:

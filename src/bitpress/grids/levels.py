@@ -41,6 +41,10 @@ class Floating:
     def constants(self) -> tuple[float, ...]:
         return self.least_normal, 2**self.mantissa, self.reach, 2 ** (self.bits - 1)
 
+    def binade(self, sizes: Tensor) -> Tensor:
+        """How many doublings each float32 lies above the least normal number, from its exponent's bits."""
+        return ((sizes / self.least_normal).clamp_min(1).view(torch.int32) >> 23) - 127
+
     def decode(self, codes: Tensor) -> Tensor:
         every, steps = torch.arange(2 ** (self.bits - 1), device=codes.device), 2**self.mantissa
         binade = (every // steps - 1).clamp_min(0)

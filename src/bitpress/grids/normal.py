@@ -38,7 +38,7 @@ class Nf4Grid(Grid):
         return self.table
 
     def frame(self, peaks: Tensor, peak: Tensor) -> Tensor:
-        mean = peaks.mean(1).double().mean().float()
+        mean = peaks.mean(1).cpu().double().mean().float().to(peaks.device)  # not every device has float64
         runs = torch.nn.functional.pad((peaks - mean).abs().flatten(), (0, -peaks.numel() % RUN)).view(-1, RUN)
         ranges = runs.amax(1, keepdim=True).clamp_min(1e-30).expand_as(runs).flatten()[: peaks.numel()]
         return torch.stack([ranges.view_as(peaks), mean.expand_as(peaks)]).movedim(0, 2)

@@ -2,12 +2,12 @@
 
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..errors import gist
 from ..grids.levels import Levels
 
 
@@ -43,5 +43,15 @@ class Kernels(Protocol):
 
 @cache
 def kernels_for(device: torch.device) -> Kernels:
-    has_own = device.type == "cpu" or (device.type == "cuda" and find_spec("triton") is not None)
+    has_own = device.type == "cpu" or (device.type == "cuda" and triton_failure(device) is None)
     return import_module(f"{__name__}.{device.type if has_own else 'reference'}")
+
+
+@cache
+def triton_failure(device: torch.device) -> str | None:
+    """Why Triton cannot run on this GPU, if it cannot. Its first launch needs a C compiler and Python's headers."""
+    try:
+        import_module(f"{__name__}.cuda").pack(torch.zeros(8, 1, dtype=torch.uint8, device=device), 4)
+    except Exception as error:  # it fails in whatever way its compiler does
+        return gist(error)
+    return None

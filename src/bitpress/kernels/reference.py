@@ -97,7 +97,7 @@ def nearest(values: Tensor, scale: Tensor, zero: Tensor, levels: Levels) -> tupl
     if isinstance(levels, Floating):
         least_normal, per_binade, reach, sign = levels.constants
         size = steps.abs().clamp_max(reach)
-        binade = torch.frexp(size / least_normal).exponent.sub(1).clamp_min(0)
+        binade = levels.binade(size)
         spacing = 2.0**binade * (least_normal / per_binade)
         count = (size / spacing).round()
         return binade * per_binade + count + sign * (steps < 0), (count * spacing).copysign(steps) * scale

@@ -21,7 +21,8 @@ from ..kernels.reference import nearest
 from ..stats import Statistics
 
 BLOCK = 128  # inputs rounded by one kernel call
-SHRINKAGE = 0.55
+OWN_SHRINKAGE, COMMON_SHRINKAGE = 0.2, 1.5  # of a channel's own variance, and of the median one
+MOST_SPREAD = 1e5  # of the diagonal of H, once damped
 AIM = 0.5  # how far `aim_at_source` goes; the whole way overfits the calibration data
 
 
@@ -124,6 +125,9 @@ def _damping(inputs: Statistics) -> Tensor:
     Correlations measured on few tokens do not carry over to other text, so they are weakened, the more so the fewer
     tokens there are for the width. A channel's mean does carry over, so only its variance counts; the median variance
     stands in for what channels that were quiet here may do elsewhere.
+
+    A massive activation is thousands of times the rest, on a few tokens. Cancelling the error of its weights would be
+    worth moving all other weights any distance, so they are damped until its diagonal is at most `MOST_SPREAD` theirs.
     """
     power, tokens = inputs.gram.diagonal(dim1=1, dim2=2), inputs.tokens.clamp_min(1)[:, None]
     variance = (power - inputs.total.square() / tokens).clamp_min(0)
@@ -131,7 +135,8 @@ def _damping(inputs: Statistics) -> Tensor:
     level = power.mean(1, keepdim=True)
     # Keeps H positive definite when channels are constant or dead, or no token came at all.
     floor = (1e-4 + 1 / tokens) * power + (1e-8 + 1 / tokens**2) * level + (level < 1e-30)
-    return SHRINKAGE * (power.shape[1] / tokens).sqrt() * (variance + typical) + floor
+    shrinkage = (power.shape[1] / tokens).sqrt() * (OWN_SHRINKAGE * variance + COMMON_SHRINKAGE * typical)
+    return shrinkage + floor + power.amax(1, keepdim=True) / MOST_SPREAD
 
 
 def _mean_error(values: Tensor, scale: Tensor, zero: Tensor, levels: Levels) -> Tensor:

@@ -16,6 +16,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, halved: boo
     plain = not args and kwargs.get("is_causal") and kwargs.get("attn_mask") is None and not kwargs.get("dropout_p")
     dtype = torch.bfloat16 if halved else value.dtype
     suited = value.is_cpu and (halved or dtype == fast_float(value.device)) and query.dim() == 4
+    suited &= not any(x.requires_grad for x in (query, key, value))  # a gradient would keep all the scores
     if not (plain and suited and QUERIES < query.shape[2] == key.shape[2] and key.shape[1] == value.shape[1]):
         return scaled_dot_product_attention(query, key, value, *args, **kwargs)
 

@@ -4,12 +4,11 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..errors import OptionError
 from .skeleton import Skeleton
@@ -60,14 +59,32 @@ class Peaks:
 
 @contextmanager
 def caching_with(model: nn.Module, updates: Mapping[str, Update]) -> Iterator[None]:
-    """Meanwhile each of these attention modules has a cache that only calls its function."""
-
-    def step_in(update: Update, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        cache = SimpleNamespace(update=lambda keys, values, *_, **__: update(keys, values))
-        return args, kwargs | {_cache_keyword(module): cache}
-
     with ExitStack() as hooks:
         for name, update in updates.items():
-            hook = partial(step_in, update)
-            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True))
+            hooks.enter_context(cache_through(model.get_submodule(name), update))
         yield
+
+
+def cache_through(attention: nn.Module, update: Update) -> RemovableHandle:
+    """Its keys and values go through `update` on their way to the cache, whether or not it is given one."""
+    keyword = _cache_keyword(attention)
+
+    def step_in(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, kwargs | {keyword: _Through(update, kwargs.get(keyword))}
+
+    return attention.register_forward_pre_hook(step_in, with_kwargs=True)
+
+
+class _Through:
+    def __init__(self, update: Update, cache: Any) -> None:
+        self._update, self._cache = update, cache
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        both = self._update(keys, values)
+        return both if self._cache is None else self._cache.update(*both, *args, **kwargs)
+
+    def get_seq_length(self, *args: Any) -> int:
+        return 0 if self._cache is None else self._cache.get_seq_length(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)

@@ -34,6 +34,8 @@ class Probe:
 
     def __init__(self, block: nn.Module, call: Call) -> None:
         self._block, self._call = block, call
+        # Trial gains would overflow float16, so such a block computes in float32 here, as it does on a CPU.
+        self._widens = any(parameter.dtype == torch.float16 for parameter in block.parameters())
         self.parameters = {in_any_expert(name): parameter for name, parameter in block.named_parameters()}
         self.input_dims: dict[str, int] = {}
         """For each matrix that the block multiplied by, its side that meets the input."""
@@ -87,6 +89,7 @@ class Probe:
         """Returns what leaves the block, through its arguments too, and the matrices that it touched."""
         matrices, casts = dict(self._matrices), []
         touched: set[str] = set()
+        call = _in_float32 if self._widens else lambda func, args, kwargs: func(*args, **kwargs)
 
         def intercept(func: Any, args: Any, kwargs: Any) -> Any:
             known = [matrices.get(arg.data_ptr()) if isinstance(arg, Tensor) else None for arg in args]
@@ -100,8 +103,8 @@ class Probe:
                     addends = [arg for arg in (*args[:place], *args[place + 2 :], *kwargs.values()) if arg is not None]
                     if addends and (bias_name(name) not in self.parameters or len(addends) > 1):
                         self.foreign_bias.add(name)
-                    return product(name, x, lambda: func(*args, **kwargs))
-            result = func(*args, **kwargs)
+                    return product(name, x, lambda: call(func, args, kwargs))
+            result = call(func, args, kwargs)
             if func in _CASTS and known[0] and isinstance(result, Tensor):  # routers often work in float32
                 matrices[result.data_ptr()] = known[0]
                 casts.append(result)  # keeps the address taken
@@ -120,6 +123,24 @@ class _Intercept(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._handle(func, args, kwargs or {})
+
+
+def _in_float32(func: Any, args: Any, kwargs: Any) -> Any:
+    """Any new float16 tensor is made in float32. Views, and so the parameters' addresses, stay as they are."""
+
+    def wide(value: Any) -> Any:
+        return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
+
+    if any(x.dtype == torch.float32 for x in _tensors([args, kwargs])):
+        if func in _CASTS and isinstance(result := func(*args, **kwargs), Tensor):
+            return wide(args[0]) if result.dtype == torch.float16 else result
+        return func(*map(wide, args), **{name: wide(value) for name, value in kwargs.items()})
+    result = func(*args, **kwargs)
+    return (
+        result
+        if not isinstance(result, Tensor) or result._is_view() or isinstance(result, nn.Parameter)
+        else wide(result)
+    )
 
 
 def bias_name(weight: str) -> str:

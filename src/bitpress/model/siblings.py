@@ -25,6 +25,11 @@ def fused_name(name: str) -> str:
     return found[1] if found else matrix_name(name)
 
 
+def kind_of(name: str) -> str:
+    """The same for the engine's matrix that holds this linear in every layer and expert."""
+    return re.sub(r"\.\d+\.", ".", matrix_name(name))
+
+
 def is_expert(name: str) -> bool:
     return fused_name(name).endswith("experts")
 

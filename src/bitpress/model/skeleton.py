@@ -44,11 +44,18 @@ class Origin:
 
 
 class Skeleton:
-    """`halved` asks that a float32 model multiply in bfloat16; see `Watch`."""
+    """`halved` asks that a float32 model multiply in bfloat16; see `Watch`. `config` replaces the source's."""
 
-    def __init__(self, source: Source, dtype: torch.dtype, trust_remote_code: bool, halved: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        dtype: torch.dtype,
+        trust_remote_code: bool,
+        halved: bool = False,
+        config: Stored | None = None,
+    ) -> None:
         self.source, self.dtype, self.halved = source, dtype, halved
-        self.model = build(source, dtype, trust_remote_code)
+        self.model = build(config or source, dtype, trust_remote_code)
         self.head: nn.Module | None = self.model.get_output_embeddings()
         self._rules = get_model_conversion_mapping(self.model)
         self._renamings = _renamings(self._rules)
@@ -100,6 +107,12 @@ class Skeleton:
     def renamed(self, name: str) -> str:
         """A checkpoint's tensor in transformers' spelling, before any merging or splitting."""
         return rename_source_key(name, self._renamings, [], self.model.base_model_prefix, self._empty)[0]
+
+    def has_place_for(self, name: str) -> bool:
+        """Whether transformers would load a checkpoint's tensor of this name, if only by merging it with others."""
+        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
+        target, _ = rename_source_key(name, self._renamings, converters, self.model.base_model_prefix, self._empty)
+        return target in self._empty
 
     @property
     def scans_in_chunks(self) -> bool:
@@ -318,6 +331,7 @@ def read_config(source: Stored, trust_remote_code: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(source.location.folder, trust_remote_code=trust_remote_code)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)  # `Source` hands out decoded weights
+        vars(part).pop("transformers_weights", None)
     return config
 
 

@@ -54,6 +54,10 @@ def hidden_states(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple | list) else output
 
 
+class Seen(BaseException):
+    """Ends a run of a block once what we wanted of it is known."""
+
+
 class _Abandoned(BaseException):
     """Unwinds a paused forward pass. Not an `Exception`, so that the model's code cannot swallow it."""
 

@@ -23,6 +23,7 @@ PRODUCTS: dict[Any, int] = {
     **dict.fromkeys([torch.addmm, torch.baddbmm], 1),
 }
 
+See = Callable[[Slot, Tensor], None]
 Integers = type[int8.Int8Linear] | type[int16.Int16Linear] | None
 
 
@@ -47,7 +48,7 @@ class Watch(TorchFunctionMode):
         self,
         model: nn.Module,
         linears: Iterable[Linear],
-        see: Callable[[Slot, Tensor], None] = lambda slot, x: None,
+        see: See = lambda slot, x: None,
         substitutes: Mapping[str, Tensor] | None = None,
         halved: bool = False,
         integers: Integers = None,

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import BitpressError, listing
+from ..checkpoint import rescaling
+from ..errors import BitpressError, gist, listing
 from ..grids import WHOLE, Fp8Grid, Quantized
 from ..heap import Heap
 from ..model.cache import Peaks, caching_with
@@ -20,6 +21,7 @@ from ..model.watch import fastest_integers
 from ..planning import Plan
 from ..progress import by_share
 from ..stats import Needs
+from .coupling import measure_couplings
 from .gather import NO_TWINS, Gathering, Group, Twinned
 from .job import Job
 from .smoothing import Smoothing
@@ -67,10 +69,11 @@ class BlockQuantizer:
         caches = {item.module: Peaks() for target in targets for item in target.plan.attentions if item.block == index}
         tuned: dict[str, Tensor] = {}
         step("gathering")
+        couplings = self._couplings(share, [target.plan for target in targets], streams)
         with caching_with(skeleton.model, caches):
             if targets[0].plan.runs_twice:
                 ((target, solver),) = solvers.items()
-                tuned = self._solve_beside_source(share, target, solver, probe, streams)
+                tuned = self._solve_beside_source(share, target, solver, probe, streams, couplings)
             else:
                 seconds = self._job.timing.layer(index)
                 gathering = self._gathering(share, self._reporter(seconds.run + seconds.gather))
@@ -80,7 +83,7 @@ class BlockQuantizer:
                         solver.smoothing.choose(groups)
                         step("solving")
                         self._observe(target, solver.smoothing, groups)
-                        for linear, weight in solver.solve(groups, last=target is targets[-1]):
+                        for linear, weight in solver.solve(groups, couplings, last=target is targets[-1]):
                             if share.writes(linear):
                                 target.put(linear, weight)
                     step("gathering")
@@ -100,7 +103,13 @@ class BlockQuantizer:
         self._gathering(share, self._reporter(self._job.timing.layer(share.index).run)).pass_through(streams.sources)
 
     def _solve_beside_source(
-        self, share: Share, target: Target, solver: Solver, probe: Probe | None, streams: Streams
+        self,
+        share: Share,
+        target: Target,
+        solver: Solver,
+        probe: Probe | None,
+        streams: Streams,
+        couplings: dict[Linear, Tensor],
     ) -> dict[str, Tensor]:
         """The best effort, for which the quantized model runs too. Returns the source tensors that were tuned."""
         skeleton, plan, smoothing, step = self._skeleton, target.plan, solver.smoothing, self._job.progress.step
@@ -115,18 +124,16 @@ class BlockQuantizer:
         def solve(groups: list[Group]) -> None:
             step("solving")
             self._observe(target, smoothing, self._checked(groups))
-            for linear, solved[linear] in solver.solve(groups, last=True):
+            for linear, solved[linear] in solver.solve(groups, couplings, last=True):
                 quantized.adopt(linear, smoothing.undo(linear, solved[linear].dequantize()))
             step("gathering")
 
         drifted = {inlet.slot: quantized.at_inlet(inlet)} if inlet else {}
-        couplings = quantized.couplings(inlet) if inlet and plan.schemes[inlet].uses_gptq else {}
         last: list[Group] = []
         for groups in map(self._checked, gathering.from_source(sources)):
             smoothing.choose(groups)
             for group in (group for group in groups if group.slot in drifted):
                 group.inputs.absorb(drifted.pop(group.slot))
-                group.couplings = couplings
             last += [group for group in groups if outlet in group.linears]
             solve([group for group in groups if group not in last])
         if outlet and gains is not None:
@@ -140,11 +147,28 @@ class BlockQuantizer:
             norms = {} if plan.smooths else self._norms(share.index, plan)  # a smoothed norm has to match its factor
             tuning = Tuning(skeleton.model, share.block, solved, smoothing.undo, list(norms))
             examples = [(twin.call, gathering.outputs[source]) for source, twin in twins.items() if twin.call]
-            tuning.run(examples, share.team, by_share(self._advance, seconds.tune))
+            if not tuning.run(examples, share.team, by_share(self._advance, seconds.tune)):
+                self._warn_once("Fine-tuning is left out, as the calibration data fills only one batch. Give more.")
             solved, tuned = tuning.weights(), {norms[name]: values for name, values in tuning.norms().items()}
         for linear in filter(share.writes, solved):
             target.put(linear, solved[linear])
         return tuned
+
+    def _couplings(self, share: Share, plans: Sequence[Plan], streams: Streams) -> dict[Linear, Tensor]:
+        linears = list(dict.fromkeys(linear for plan in plans for linear in plan.blocks[share.index]))
+        if not any(plan.couples(linear) for plan in plans for linear in plan.blocks[share.index]):
+            return {}
+        couplings, failure = measure_couplings(share, linears, streams.sources)
+        if failure:
+            self._warn_once(
+                "Attention's inputs are solved one output at a time, which is less exact, as a backward pass through "
+                f"the model failed ({gist(failure.__cause__ or failure)})."
+            )
+        return couplings
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._job.progress.notes:
+            self._job.progress.warn(text)
 
     def _ends(self, share: Share, plan: Plan, probe: Probe | None) -> Ends:
         """Experts are none, as the two models may route a token to different ones."""
@@ -244,7 +268,8 @@ class BlockQuantizer:
             record.warnings += [f"{listing(solver.unfactorized)} had unusable statistics, and were rounded to nearest."]
         for warning in record.warnings:
             self._job.progress.warn(warning)
-        record.errors = solver.errors
+        record.errors, record.weight_errors = solver.errors, solver.weight_errors
+        record.rescaled, record.vectors = rescaling.encode(smoothing.folded())
         target.commit(share.index, team.rank, team.size)
 
     def _write_the_rest(

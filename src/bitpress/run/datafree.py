@@ -9,10 +9,13 @@ import torch
 from ..checkpoint.journal import COPIES
 from ..checkpoint.source import read_ahead
 from ..costs.memory import READ_BYTES
+from ..grids import Quantized
 from ..heap import Heap
-from ..methods.rtn import rtn
+from ..methods.rtn import frame_of, rtn
 from ..model.linears import Linear
 from ..model.skeleton import Skeleton
+from ..planning import Plan
+from ..schemes import Scheme
 from .job import Job
 from .solve import error_rows, framing, relative_error, with_input_factor
 from .target import Target
@@ -30,6 +33,11 @@ def copy_unchanged(job: Job, target: Target) -> None:
         target.copy(source.read(chunk, mapped=True))
         target.flush()  # the embeddings are the largest tensor, and should be gone before more is read
         job.progress.advance(sum(source.specs[name].nbytes for name in chunk))
+
+    for name, scheme in plan.rounded.items():
+        (weight,) = source.read([f"{name}.weight"]).values()
+        parts = plan.format.encode(_nearest(plan, scheme, weight, frame_of(weight, scheme.grid)), scheme, plan.dtype)
+        target.write({f"{name}.{part}": values for part, values in parts.items()})
 
     # Experts' biases that the source stacks are written one by one, as their weights are.
     for linears in plan.blocks:
@@ -68,15 +76,19 @@ def round_to_nearest(job: Job, target: Target) -> None:
 
 
 def _round(weights: dict[Linear, torch.Tensor], target: Target) -> None:
-    frame_of = framing(target.plan, weights.__getitem__)
+    frame = framing(target.plan, weights.__getitem__)
     for linear, weight in weights.items():
-        scheme, frame = target.plan.schemes[linear], frame_of(linear, weight)
-        solved = rtn(weight[None], scheme.grid, None if frame is None else frame[None])[0]
-        target.put(linear, with_input_factor(solved, None) if target.plan.format.has_input_factor(scheme) else solved)
+        solved = _nearest(target.plan, target.plan.schemes[linear], weight, frame(linear, weight))
+        target.put(linear, solved)
         if not target.plan.options.no_eval:
             target.record.errors[linear.name] = relative_error(weight[error_rows(linear)], solved[error_rows(linear)])
         if target.dump:
             target.dump.add_ranges(linear, weight)
+
+
+def _nearest(plan: Plan, scheme: Scheme, weight: torch.Tensor, frame: torch.Tensor | None) -> Quantized:
+    solved = rtn(weight[None], scheme.grid, None if frame is None else frame[None])[0]
+    return with_input_factor(solved, None) if plan.format.has_input_factor(scheme) else solved
 
 
 def _chunks(skeleton: Skeleton, jobs: Sequence[tuple[list[str], list[T]]]) -> Iterator[tuple[list[str], list[T]]]:

@@ -1,8 +1,8 @@
 """Runs a loaded block on every batch, gathers what its linears read, and moves the batches on to the next block."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import NamedTuple, TypeVar
 
@@ -37,8 +37,6 @@ class Group:
 
     linears: list[Linear]
     inputs: Accumulator
-    couplings: Mapping[Linear, Tensor] = field(default_factory=dict)
-    """Of their outputs, where those are known."""
 
     @property
     def slot(self) -> Slot:

@@ -8,26 +8,40 @@ import torch
 
 from .. import devices, engines
 from ..calibration import Calibration
-from ..checkpoint.source import Source
+from ..checkpoint.source import Source, Stored
 from ..costs.memory import Budget
 from ..costs.timing import Timing
 from ..costs.workload import Workload, measure_workload
 from ..fitting import Fitting
+from ..formats.reader import QuantizedCheckpoint
 from ..model.linears import Found, find_linears
+from ..model.outline import Outline
 from ..model.skeleton import Skeleton
 from ..options import Options
 from ..planning import Plan, choose, lay_out
 from ..progress import Progress
 from ..recipe import Recipe
 from ..team import ALONE, Team
+from ..verdict.decoded import Decoded
 
 
-def open_model(source: Source, options: Options, device: torch.device, to_run: bool = True) -> Skeleton:
-    """Unless `--dtype` is given, a model that is to run does so in the fastest type that is safe."""
+def open_model(
+    source: Source, options: Options, device: torch.device, to_run: bool = True, config: Stored | None = None
+) -> Skeleton:
+    """Unless `--dtype` is given, a model that is to run does so in the fastest type that is safe.
+
+    `config` is a checkpoint of the source, if the model is to be built as that describes it.
+    """
     free, stored = options.dtype == "auto", stored_dtype(source, options)
     working = devices.working_dtype(device, stored) if free and to_run else stored
     halved = free and working == torch.float32 != devices.fast_float(device)
-    return Skeleton(source, working, options.trust_remote_code, halved)
+    return Skeleton(source, working, options.trust_remote_code, halved, config)
+
+
+def open_alone(stored: QuantizedCheckpoint, options: Options) -> Decoded:
+    """A checkpoint with no source at hand: its own config says where each tensor belongs."""
+    skeleton = open_model(Outline(stored.location, options.trust_remote_code), options, devices.CPU, to_run=False)
+    return Decoded.of(skeleton, stored, devices.CPU)
 
 
 def stored_dtype(source: Source, options: Options) -> torch.dtype:
@@ -48,8 +62,8 @@ class Planner:
             progress.note(f"Using --format {plan.format.name}, which the engine reads.")
         if caveat := plan.format.caveat(plan.contents):
             progress.warn(caveat)
-        if (self._options.alpha is not None or self._options.per_expert_smoothing) and not plan.smooths:
-            progress.warn("--alpha and --per-expert-smoothing have no effect unless --method has awq or smoothquant.")
+        if self._options.per_expert_smoothing and plan.smooths and not plan.contents.of_experts:
+            progress.warn("--per-expert-smoothing has no effect: no experts are quantized.")
         return plan
 
     def workload(self, plans: Sequence[Plan], calibration: Calibration, ranks: int) -> Workload:
@@ -78,7 +92,7 @@ class Job:
 
 def outcome(source: Source, plan: Plan) -> dict[str, Any]:
     """The fields of `Outcome`."""
-    scheme, count = plan.recipe.main.scheme, sum(linear.count for linear in plan.schemes)
+    scheme, count = plan.recipe.main.scheme, plan.quantized_weights
     left: dict[str, list[str]] = {}
     for item in plan.left:
         left.setdefault(item.reason, []).append(item.name)
@@ -88,7 +102,7 @@ def outcome(source: Source, plan: Plan) -> dict[str, Any]:
         "format": plan.format.name,
         "group_size": scheme.grid.group_size,
         "weight_scales": scheme.weight_scales,
-        "linears": len(plan.schemes),
+        "linears": len(plan.contents.schemes),
         "quantized_share": count / (count + sum(source.specs[name].numel for name in plan.copies)),
         "bits_per_weight": plan.bits_per_weight,
         "size_bytes": plan.contents.size_bytes,

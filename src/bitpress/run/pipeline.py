@@ -17,9 +17,11 @@ from ..model.stream import Forward, move_on, paused
 from ..verdict.comparison import Comparison
 from ..verdict.decoded import Decoded
 from .block import BlockQuantizer, Streams
+from .coupling import gradient_rows
 from .datafree import copy_unchanged, round_to_nearest
 from .job import Job
 from .target import Target
+from .tuning import TUNING_TOKENS
 
 PROBE_TOKENS = 16
 
@@ -109,7 +111,9 @@ class Pipeline:
         openings = [[token] for token in job.calibration.opening_tokens if rows and not skeleton.scans_in_chunks]
         own = job.team.rows(rows)
         own_openings = openings[job.team.rank :: min(job.team.size, len(rows))] if own else []
-        twinned, single = (in_batches(part, size) for part in _split(own, plans[0].twin_share))
+        # Fine-tuning takes a step for each batch, so its batches are as small on a GPU as on a CPU.
+        most = min(size, TUNING_TOKENS) if plans[0].tunes else size
+        twinned, single = (_leading_apart(part, most) for part in _split(own, plans[0].twin_share))
         batches = twinned + single + in_batches(own_openings, size)
         short = [torch.tensor([(max(rows, key=len) * PROBE_TOKENS)[:PROBE_TOKENS]])] if rows else []
         every = [batches, twinned, short * any(plan.folds or plan.runs_twice for plan in plans)]
@@ -158,6 +162,12 @@ class Pipeline:
     def _advance(self, work: float) -> None:
         self._job.progress.advance(work)
         self._heap.tidy()
+
+
+def _leading_apart(rows: list[list[int]], size: int) -> list[Tensor]:
+    """In batches, the first of which hold the rows that couplings are measured on."""
+    count = gradient_rows(rows)
+    return in_batches(rows[:count], size) + in_batches(rows[count:], size)
 
 
 def _split(rows: list[list[int]], share: float) -> tuple[list[list[int]], list[list[int]]]:

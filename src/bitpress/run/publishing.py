@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from .. import recipe as recipes
+from ..checkpoint import rescaling
 from ..checkpoint.card import model_card
 from ..checkpoint.output import Output
 from ..configs import write_configs
 from ..errors import listing
 from ..result import Result
 from .job import Job, outcome
-from .report import write_report
+from .report import moved_far, write_report
 from .target import Target
 
 WORST_LINEARS = 5
@@ -27,6 +28,10 @@ def publish(job: Job, output: Output, target: Target, about: dict[str, Any]) -> 
         progress.warn(warning)
     if record.starved:
         progress.warn(f"Few calibration tokens or none reached {listing(record.starved, 4)}. More data would help.")
+    if moved := moved_far(plan, record):
+        progress.warn(
+            f"The weights of {listing(moved, 4)} moved far more than the others'. --skip them if the KL is high."
+        )
     result = Result(
         **outcome(source, plan),
         out=Path(),  # as it is stored in the output, it holds no path and no time
@@ -36,7 +41,10 @@ def publish(job: Job, output: Output, target: Target, about: dict[str, Any]) -> 
         data=job.calibration.use() if plan.recipe.needs_data else None,
         engines=plan.engines,
     )
-    write_configs(output.staging, source, plan.format, plan.contents, record.summaries)
+    write_configs(output.staging, source, plan.format, plan.contents, record.summaries, plan.options.dtype != "auto")
+    if plan.folds and not plan.recipe.first_release:  # whose finished layers have no factors on record
+        rescaling.write(output.staging, record.rescaled, record.vectors)
+        progress.note("Channels are rescaled. To fit an adapter of the source: bitpress convert ADAPTER NEW --for OUT")
     recipes.write(output.staging, plan.recipe, [item["name"] for item in about["data"] if item["kind"] != "built-in"])
     write_report(output.staging, job, target, record, result)
     card = model_card(source.location, about["recipe"], about["data"], result)

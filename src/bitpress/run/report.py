@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import jinja2
@@ -15,12 +15,15 @@ from ..devices import CPU, peak_memory
 from ..display import size
 from ..model.linears import Linear
 from ..model.siblings import in_any_expert
+from ..planning import Plan
 from ..result import Result
+from ..schemes import Scheme
 from .job import Job
 from .target import Record, Target
 
 VERSION = 1
 NAME = "bitpress_report"
+FAR, NEGLIGIBLE = 2.5, 0.05  # of a relative error: in times the median, and in itself
 _SUMMARY = ("scheme", "method", "format", "group_size", "linears", "quantized_share", "bits_per_weight", "size_bytes")
 
 
@@ -35,6 +38,8 @@ def write_report(folder: Path, job: Job, target: Target, record: Record, result:
         "verdict": result.verdict and asdict(result.verdict),
         "layers": [_layer(job, index, linears, record) for index, linears in enumerate(target.plan.blocks)],
         "tensors": record.errors,
+        "weight_errors": record.weight_errors or record.errors,
+        "moved_far": moved_far(target.plan, record),
         "seconds": {phase.lower(): round(seconds, 2) for phase, seconds in job.progress.seconds.items()},
         "ranks": job.team.size,
         "resumed_layers": target.resumed,
@@ -52,6 +57,22 @@ def write_report(folder: Path, job: Job, target: Target, record: Record, result:
     page = pages.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
     projections = list(dict.fromkeys(name for layer in report["layers"] for name in layer["projections"]))
     (folder / f"{NAME}.html").write_text(page.render(report, projections=projections), "utf-8", "replace")
+
+
+def moved_far(plan: Plan, record: Record) -> dict[str, float]:
+    """Linears whose weights moved far more than others of their scheme, with their relative errors.
+
+    Error feedback can trade a matrix's weights for a few calibration tokens, which its outputs on those do not show.
+    """
+    by_scheme: dict[Scheme, dict[str, float]] = {}
+    for linear, scheme in plan.schemes.items():
+        if linear.name in record.weight_errors:
+            by_scheme.setdefault(scheme, {})[linear.name] = record.weight_errors[linear.name]
+    found: dict[str, float] = {}
+    for errors in by_scheme.values():
+        limit = max(FAR * median(errors.values()), NEGLIGIBLE)
+        found |= {name: error for name, error in errors.items() if error > limit}
+    return found
 
 
 def _layer(job: Job, index: int, linears: Sequence[Linear], record: Record) -> dict[str, Any]:

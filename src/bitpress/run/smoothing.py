@@ -3,10 +3,12 @@
 The loaded model is never changed, so it can go on running, and serve other outputs.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from ..checkpoint.rescaling import Rescaling
 from ..errors import listing
 from ..grids import storable
 from ..methods.smooth import Reader, choose_factor
@@ -94,25 +96,35 @@ class Smoothing:
     def carried_over(self) -> dict[str, Tensor]:
         """The new values of source tensors that are not quantized: norms, biases, routers and skipped linears."""
         changed = {}
+        for role, name, origin, (factor, divisors) in self._unquantized():
+            values = self._skeleton.model.get_parameter(name).detach()
+            if role in self._norms:
+                changed[origin] = self._norms[role]
+            elif divisors is not None and values.dim() == 1:
+                changed[origin] = values / divisors
+            elif self._probe and self._probe.input_dims[role] == -2:
+                changed[origin] = _scaled(values.mT, factor, divisors).mT
+            else:
+                changed[origin] = _scaled(values, factor, divisors)
+        return changed
+
+    def folded(self) -> dict[str, Rescaling]:
+        """All that was rescaled, by the source's names. A factor that the engine applies changes nothing outside."""
+        every = {origin: both for _, _, origin, both in self._unquantized()}
+        for linear in filter(self._share.writes, self._linears if self._plan.folds else ()):
+            both = Rescaling(self.factor(linear), self.divisors(linear))
+            every |= {f"{linear.name}.weight": both} if any(x is not None for x in both) else {}
+        return every
+
+    def _unquantized(self) -> Iterator[tuple[str, str, str, Rescaling]]:
+        """Those that change: the role, the parameter and its origin."""
         for role, names in self._parameters.items():
             for name in names:
                 origin, number = self._skeleton.origins[name][0].name, expert_number(name)
                 factor = self._factor(self._consumed.get(role), number)
-                divisors = self._divisors(
-                    role.removesuffix("bias") + "weight" if role.endswith("bias") else role, number
-                )
-                if origin not in self._plan.copies or (factor is None and divisors is None):
-                    continue
-                values = self._skeleton.model.get_parameter(name).detach()
-                if role in self._norms:
-                    changed[origin] = self._norms[role]
-                elif divisors is not None and values.dim() == 1:
-                    changed[origin] = values / divisors
-                elif self._probe and self._probe.input_dims[role] == -2:
-                    changed[origin] = _scaled(values.mT, factor, divisors).mT
-                else:
-                    changed[origin] = _scaled(values, factor, divisors)
-        return changed
+                divisors = self._divisors(re.sub("bias$", "weight", role), number)
+                if origin in self._plan.copies and not (factor is None and divisors is None):
+                    yield role, name, origin, Rescaling(factor, divisors)
 
     def _agree(self) -> None:
         """Learn what the other ranks have chosen."""

@@ -1,7 +1,7 @@
 """Turns one block's statistics into quantized weights, for one output."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -79,11 +79,14 @@ class Solver:
         """The outputs that this rank solves."""
         self._peaks: dict[str, Tensor] = {}
         """The largest input of each fused matrix. Engines keep one for all experts, which covers those never chosen."""
+        self._couplings: dict[Linear, Tensor] = {}
         self.errors: dict[str, Tensor] = {}
+        self.weight_errors: dict[str, Tensor] = {}
         self.unfactorized: list[str] = []
 
-    def solve(self, groups: Sequence[Group], *, last: bool) -> Solved:
-        """The `last` to use the statistics may overwrite them."""
+    def solve(self, groups: Sequence[Group], couplings: Mapping[Linear, Tensor], *, last: bool) -> Solved:
+        """`couplings` are of outputs, where those are known. The `last` to use the statistics may overwrite them."""
+        self._couplings = {linear: x for linear, x in couplings.items() if self._plan.couples(linear)}
         parts = [
             replace(group, linears=linears)
             for group in groups
@@ -161,8 +164,8 @@ class Solver:
 
         if scheme.uses_gptq:
             weight = aim_at_source(weight, inputs, metric, self._rows[batch[0].linears[0]])
-            if len(batch) == 1 and batch[0].couplings.keys() >= set(batch[0].linears):
-                coupling = torch.cat([self._coupling(one, batch[0].couplings[one]) for one in batch[0].linears])
+            if self._is_coupled(batch[0]):
+                coupling = torch.cat([self._coupling(one) for one in batch[0].linears])
                 return coupled_gptq(weight, coupling, metric, scheme.grid, frame)
             return gptq(weight, metric, scheme.grid, frame)
         if scheme.method == "awq":
@@ -170,9 +173,12 @@ class Solver:
             return rtn(weight, scheme.grid, frame, importance(power))
         return rtn(weight, scheme.grid, frame)
 
-    def _coupling(self, linear: Linear, coupling: Tensor) -> Tensor:
+    def _is_coupled(self, part: Group) -> bool:
+        return self._couplings.keys() >= set(part.linears)
+
+    def _coupling(self, linear: Linear) -> Tensor:
         """Of this rank's outputs, once smoothed."""
-        rows = self._rows[linear]
+        rows, coupling = self._rows[linear], self._couplings[linear]
         if (divisors := self.smoothing.divisors(linear)) is not None:
             coupling = coupling * divisors.view(-1, NEIGHBOURS, 1) * divisors.view(-1, 1, NEIGHBOURS)
         return coupling[rows.start // NEIGHBOURS : rows.stop // NEIGHBOURS]
@@ -187,7 +193,7 @@ class Solver:
         kinds: dict[tuple[Scheme, int, int, Group | None], list[Group]] = {}
         for part in parts:
             shape = sum(map(self._outputs, part.linears)), part.inputs.width
-            alone = part if part.inputs.misses else None
+            alone = part if part.inputs.misses or self._is_coupled(part) else None
             kinds.setdefault((self._plan.schemes[part.linears[0]], *shape, alone), []).append(part)
         # The widest input first: its statistics are the largest, and are freed once it is solved.
         for (scheme, outputs, inputs, _), alike in sorted(kinds.items(), key=lambda item: -item[0][2]):
@@ -210,7 +216,9 @@ class Solver:
         factor = self.smoothing.factor(linear)
         if not self._plan.options.no_eval:
             rows, inputs = error_rows(linear), group.inputs.glimpse / (1 if factor is None else factor)
-            self.errors[linear.name] = relative_error(self.smoothing.weight(linear, rows), weight[rows], inputs)
+            exact = self.smoothing.weight(linear, rows)
+            self.errors[linear.name] = relative_error(exact, weight[rows], inputs)
+            self.weight_errors[linear.name] = relative_error(exact, weight[rows])
         weight = replace(weight, input_peak=peak)
         if scheme.static:
             assert scheme.activations is not None and peak is not None

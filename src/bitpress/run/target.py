@@ -12,7 +12,7 @@ from torch import Tensor
 from ..checkpoint.journal import COPIES, Journal
 from ..checkpoint.shards import ShardWriter
 from ..checkpoint.source import is_sound
-from ..devices import helper_thread
+from ..devices import for_packing, helper_thread
 from ..errors import BitpressError
 from ..formats.reader import QuantizedTensors
 from ..grids import Quantized
@@ -35,7 +35,11 @@ class Record:
     """Of experts."""
     starved: dict[str, int] = field(default_factory=dict)
     errors: dict[str, Any] = field(default_factory=dict)
+    weight_errors: dict[str, Any] = field(default_factory=dict)
     summaries: dict[str, Any] = field(default_factory=dict)
+    rescaled: dict[str, Any] = field(default_factory=dict)
+    vectors: dict[str, str] = field(default_factory=dict)
+    """With `rescaled`, as `checkpoint.rescaling` encodes them."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -82,7 +86,7 @@ class Target:
         return _Saved(self.plan, self._writer)
 
     def put(self, linear: Linear, weight: Quantized) -> None:
-        plan, matrix = self.plan, matrix_name(linear.name)
+        plan, matrix, weight = self.plan, matrix_name(linear.name), weight.to(for_packing(weight.codes.device))
         if (summary := plan.format.summary(weight)) is not None:
             self.record.summaries[linear.name] = summary
         siblings = self._siblings.setdefault(matrix, {})
@@ -108,9 +112,8 @@ class Target:
         if self.dump:
             self.dump.save()
         record, self.record = self.record, Record()
-        if record.errors:
-            errors = torch.stack(list(record.errors.values())).tolist()
-            record.errors = {name: round(error, 6) for name, error in zip(record.errors, errors, strict=True)}
+        for errors in filter(None, [record.errors, record.weight_errors]):
+            errors |= zip(errors, [round(x, 6) for x in torch.stack(list(errors.values())).tolist()], strict=True)
         self._hand_over()
         while self._committing and self._committing[0].done():
             self._committing.pop(0).result()

@@ -63,7 +63,12 @@ def _cut_down(job: Job, plan: Plan, layers: Collection[int]) -> Plan:
     skeleton = job.skeleton
     schemes = {linear: scheme for linear, scheme in plan.schemes.items() if linear.block in layers}
     recipe = replace(plan.recipe, options=replace(plan.options, kv_cache=None, dump=None, no_eval=False))
-    small = lay_out(skeleton, Choice(recipe, schemes, plan.left, plan.contents))
+    small = lay_out(
+        skeleton,
+        Choice(
+            recipe, schemes, plan.left, replace(plan.contents, schemes={one.name: x for one, x in schemes.items()}), {}
+        ),
+    )
     blocks = range(max(layers) + 1) if plan.runs_twice else layers
     kept = {name for index in blocks for name in skeleton.sources(index)}
     dropped = {new for name, new in small.copies.items() if name not in kept}

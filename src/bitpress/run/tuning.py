@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..devices import deterministic
 from ..errors import BitpressError, gist
 from ..grids import Quantized, in_either_half, storable
 from ..model.linears import Linear
@@ -16,6 +17,7 @@ from ..model.watch import Watch
 from ..team import Team
 
 EPOCHS = 4
+TUNING_TOKENS = 2048  # in a batch, unless one row is longer
 HELD_OUT = 8  # one batch in so many
 RATE = 2e-3  # relative to the size of what is tuned
 
@@ -46,14 +48,17 @@ class Tuning:
                     self._start[linear, "codebooks"] = weight.codebooks
         self._shifts = {key: torch.zeros_like(values, requires_grad=True) for key, values in self._start.items()}
 
-    def run(self, examples: Sequence[Example], team: Team, report: Callable[[float], None]) -> None:
-        """Keeps the epoch with the least held-out loss, which may be the start. `report` is told the share done."""
+    def run(self, examples: Sequence[Example], team: Team, report: Callable[[float], None]) -> bool:
+        """Keeps the epoch with the least held-out loss, which may be the start. `report` is told the share done.
+
+        Returns whether there were batches enough to train on some and hold one out.
+        """
         held = examples[::HELD_OUT]
         training = [example for place, example in enumerate(examples) if place % HELD_OUT]
         steps = max(team.gather(len(training)))  # each takes a batch from every rank that has one left
         if not steps or not self._shifts:
             report(1)
-            return
+            return bool(steps)
         optimizer = torch.optim.Adam(self._shifts.values(), RATE, betas=(0.9, 0.95), eps=1e-12)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, EPOCHS * steps)
         least, best = (
@@ -77,6 +82,7 @@ class Tuning:
             least, best = loss, {key: shift.clone() for key, shift in self._shifts.items()}
         self._shifts = best
         report(1)
+        return True
 
     def weights(self) -> dict[Linear, Quantized]:
         """Rounded to what can be stored."""
@@ -141,7 +147,8 @@ class Tuning:
 
 def _differentiate(loss: Tensor, inputs: list[Tensor]) -> None:
     try:
-        loss.backward(inputs=inputs)
+        with deterministic(loss.device):
+            loss.backward(inputs=inputs)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # some models' code is written for inference alone

@@ -18,7 +18,7 @@ from ..model.share import Share
 from ..model.skeleton import Skeleton
 from ..model.spill import Spill
 from ..model.stream import Forward, hidden_states, move_on, paused, waiting_at
-from ..model.watch import Watch
+from ..model.watch import See, Watch
 from ..progress import Progress
 from ..result import Verdict
 from ..team import ALONE, Team
@@ -49,7 +49,10 @@ class Comparison:
         held: HeldOut,
         device: torch.device,
         team: Team = ALONE,
+        see: See | None = None,
     ) -> None:
+        """`see` is shown the input of each of the source's linears."""
+        self._see = see
         self._skeleton, self._device, self._team, self._data = skeleton, device, team, held.name
         self._batches = [batch.to(device) for batch in in_batches(team.rows(held.rows), batch_tokens)]
         self._tokens = sum(batch.numel() for batch in self._batches)
@@ -106,7 +109,9 @@ class Comparison:
 
     def run_source(self, share: Share, report: Callable[[float], None] = lambda _: None) -> None:
         """The source's block must be loaded. `report` is told of each batch's share of the tokens."""
-        watch, self._example = Watch(self._skeleton.model, (), halved=self._skeleton.halved), None
+        watched = self.rivals[0].model.blocks[share.index] if self._see else ()
+        watch = Watch(self._skeleton.model, watched, self._see or (lambda *_: None), halved=self._skeleton.halved)
+        self._example = None
         forwards = waiting_at(share.index, self._sources)
         with share.exchanging(watch):
             if self.rivals and forwards and (call := forwards[0].call) and call.args:

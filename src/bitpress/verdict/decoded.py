@@ -1,21 +1,26 @@
 """A checkpoint as a model that runs: one block at a time, with its activations rounded as an engine would."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ..checkpoint.source import Source
+from ..devices import for_packing
 from ..errors import BitpressError, listing
 from ..formats.reader import QuantizedTensors
 from ..grids import WHOLE, Fp8Grid, Grid
 from ..methods.rtn import rtn
 from ..model.cache import Update, caching_with, find_attention
-from ..model.linears import Linear, Slot
+from ..model.linears import Linear, find_linears
 from ..model.skeleton import Skeleton
 from ..model.watch import Integers, Watch
+
+Rounding = Callable[[Tensor], Tensor]
+"""What an engine does to a linear's input."""
 
 
 class Decoded:
@@ -31,7 +36,7 @@ class Decoded:
             *(self._quantized.others if self._quantized else store.specs),
             *map("{}.weight".format, self._packed),
         ]
-        self._linears, self._as_loaded = linears, set(offered)
+        self.linears, self._as_loaded = linears, set(offered)
         self.stored_as, self.strays = _match(skeleton, linears, offered)
         """The store's name for each tensor, by the source's; and the store's tensors that are none of the model's."""
         self.blocks: list[dict[Linear, str]] = [{} for _ in skeleton.blocks]
@@ -42,9 +47,13 @@ class Decoded:
         self.least_bits = 16.0
         """Of the weights decoded so far."""
 
+    @classmethod
+    def of(cls, skeleton: Skeleton, store: QuantizedTensors | Source, device: torch.device) -> Self:
+        return cls(skeleton, find_linears(skeleton)[0], store, device)
+
     def missing(self) -> list[str]:
         """The model's tensors that the store lacks, by the source's names."""
-        skeleton, linears = self.skeleton, self._linears
+        skeleton, linears = self.skeleton, self.linears
         stacked = {
             linear.parameter for linear in linears if linear.stacked_in_source and linear in self.blocks[linear.block]
         }
@@ -60,6 +69,12 @@ class Decoded:
         if lost := self.missing():
             raise BitpressError(f"{name} lacks {listing(lost)}. Is it of this source? `bitpress check` says more.")
 
+    def require_linears(self, parameters: Collection[str], name: str) -> None:
+        """That all the linears of these parameters are quantized, so that no expert of a stack is left unwritten."""
+        needed = (linear for linear in self.linears if linear.parameter in parameters)
+        if lost := [one.name for one in needed if self.blocks[one.block].get(one) not in self._packed]:
+            raise BitpressError(f"{name} lacks the quantized {listing(lost)}. `bitpress check` says more.")
+
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """By the source's names."""
         wanted = {name: self.stored_as.get(name) for name in names}
@@ -69,7 +84,7 @@ class Decoded:
         tensors = self._store.read(one for one in stored.values() if one.removesuffix(".weight") not in self._packed)
         for name in set(stored.values()) - tensors.keys():
             assert self._quantized is not None
-            tensors[name] = self._quantized.linear(name.removesuffix(".weight"))[1].dequantize()
+            tensors[name] = self._quantized.linear(name.removesuffix(".weight"))[1].effective()
         return {name: tensors[one] for name, one in stored.items()}
 
     @contextmanager
@@ -83,7 +98,7 @@ class Decoded:
         for parameter in filled:
             skeleton.allocate(parameter, self._device)
         tensors, inputs = {}, {}
-        for linear, weight, rounding in self._weights(linears):
+        for linear, weight, rounding in self.weights(linears):
             if linear.rearranged:
                 tensors[linear.origin] = weight
             else:
@@ -95,26 +110,24 @@ class Decoded:
         tensors |= self.read(name for name in skeleton.sources(index, filled) if name not in tensors)
         skeleton.load(index, tensors, self._device, filled)
         del tensors
-        altered: dict[Slot, Callable[[Tensor], Tensor]] = {slot: alter for slot, alter in inputs.items() if alter}
-        with caching_with(skeleton.model, self._cache_roundings(index)):
+        altered = {slot: alter for slot, alter in inputs.items() if alter}
+        with caching_with(skeleton.model, self.cache_roundings(index)):
             watched = linears if altered or integers else ()
             yield Watch(skeleton.model, watched, halved=skeleton.halved, integers=integers, inputs=altered)
         skeleton.release_block(index)
 
-    def _weights(
-        self, linears: dict[Linear, str]
-    ) -> Iterator[tuple[Linear, Tensor, Callable[[Tensor], Tensor] | None]]:
-        """Each as `[out, in]`, with what the engine does to its input."""
+    def weights(self, linears: Mapping[Linear, str]) -> Iterator[tuple[Linear, Tensor, Rounding | None]]:
+        """Each as `[out, in]`. A factor that the engine multiplies the input by is in the weight."""
         packed = [name for name in linears.values() if name in self._packed]
         parts = self._quantized.read_linears(packed) if self._quantized else {}
         for linear, name in linears.items():
             if self._quantized and name in parts:
                 scheme, found = self._quantized.decode(
-                    name, {k: x.to(self._device) for k, x in parts.pop(name).items()}
+                    name, {k: x.to(for_packing(self._device)) for k, x in parts.pop(name).items()}
                 )
                 self.least_bits = min(self.least_bits, scheme.bits)
-                weight, alters = found.dequantize(), scheme.activations or found.input_factor is not None
-                alter = partial(_rounded, scheme.activations, found.input_scale, found.input_factor) if alters else None
+                weight, grid = found.effective(), scheme.activations
+                alter = partial(_rounded, grid, found.input_scale, found.input_factor) if grid else None
             else:
                 (weight,), alter = self.read([f"{linear.name}.weight"]).values(), None
                 weight = weight.T if linear.transposed and linear.expert is None else weight
@@ -122,7 +135,7 @@ class Decoded:
                 raise BitpressError(f"{name} is {list(weight.shape)}, but {list(linear.shape)} in the source model.")
             yield linear, weight, alter
 
-    def _cache_roundings(self, index: int) -> dict[str, Update]:
+    def cache_roundings(self, index: int) -> dict[str, Update]:
         if not (self._quantized and self._quantized.kv_scales):
             return {}
         roundings: dict[str, Update] = {}
@@ -134,14 +147,17 @@ class Decoded:
         return roundings
 
 
-def _rounded(grid: Grid | None, scale: Tensor | None, factor: Tensor | None, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    rows = rows if factor is None else rows * factor
-    if grid is not None and len(rows):
-        groups = rows.shape[1] // grid.group_width(rows.shape[1])
-        frame = None if scale is None else scale.to(x.device).expand(1, len(rows), groups, 1)
-        rows = rtn(rows[None], grid, frame)[0].dequantize()
-    return rows.view(x.shape).to(x.dtype)
+def _rounded(grid: Grid, scale: Tensor | None, factor: Tensor | None, x: Tensor) -> Tensor:
+    """It is `x * factor` that is rounded. Gradients pass as if nothing were."""
+    rows = x.detach().reshape(-1, x.shape[-1])
+    if not len(rows):
+        return x
+    groups = rows.shape[1] // grid.group_width(rows.shape[1])
+    frame = None if scale is None else scale.to(x.device).expand(1, len(rows), groups, 1)
+    factor = None if factor is None else factor.to(x.device)
+    rows = rtn((rows if factor is None else rows * factor)[None], grid, frame)[0].dequantize()
+    rounded = (rows if factor is None else rows / factor).view(x.shape).to(x.dtype)
+    return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 
 def _rounded_cache(scales: list[Tensor], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

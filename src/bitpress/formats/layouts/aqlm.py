@@ -27,7 +27,7 @@ class Aqlm(Format):
     def overall_objection(self, contents: Contents) -> str | None:
         return first_reason(
             (contents.of_experts, "experts, which its only loader leaves at random values; use --scheme w2a16"),
-            (contents.rearranged, "linears that its only loader transposes or splits; use --scheme w2a16"),
+            (contents.model.rearranged, "linears that its only loader transposes or splits; use --scheme w2a16"),
         )
 
     def caveat(self, contents: Contents) -> str | None:

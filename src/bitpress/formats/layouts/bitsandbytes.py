@@ -24,6 +24,7 @@ class BitsAndBytes(Format):
     marker = "weight.absmax"
     holds = ("nf4",)
     scale_dtypes = (torch.float32,)
+    stays_packed = True
     optional = ("weight.nested_absmax", "weight.nested_quant_map", _STATE, _STATE.replace("nf4", "fp4"))
 
     def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:

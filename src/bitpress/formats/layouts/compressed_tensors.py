@@ -99,10 +99,10 @@ class CompressedTensors(Format):
         return weight
 
     def config(self, contents: Contents) -> Json:
-        members: dict[Scheme, list[str]] = {scheme: [] for scheme in contents.distinct}
+        members: dict[Scheme, list[str]] = {scheme: [] for scheme in sorted(contents.distinct, key=_hardest_first)}
         if len(members) > 1:
             for name, scheme in contents.schemes.items():
-                members[replace(scheme, method="rtn")] += map(_target, (name, contents.spellings.get(name, name)))
+                members[replace(scheme, method="rtn")] += _targets(name) + _targets(contents.spellings.get(name, name))
         groups = [
             {
                 "targets": list(dict.fromkeys(names)) or ["Linear"],
@@ -118,7 +118,8 @@ class CompressedTensors(Format):
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": list(contents.left),
+            # Engines ask about each expert's projections, also where the checkpoint has them stacked.
+            "ignore": [*contents.left, *(rf"re:{re.escape(name)}\." for name in contents.left if name.endswith("experts"))],
         }
         if contents.kv_cache:
             config["kv_cache_scheme"] = _arguments(Fp8Grid(WHOLE, height=WHOLE), of_weights=False)
@@ -142,6 +143,14 @@ class CompressedTensors(Format):
         targets = (target for group in config["config_groups"].values() for target in group["targets"])
         ignored = any(_matches(target, name) for target in config.get("ignore") or ())
         return {} if not ignored and any(target == "Linear" or _matches(target, name) for target in targets) else None
+
+
+def _hardest_first(scheme: Scheme) -> tuple[float, bool]:
+    """With `dequantize=True`, transformers unpacks every linear by the first group.
+
+    It raises if that asks for more bits or tensors than a linear has, but gives wrong weights if it asks for fewer.
+    """
+    return -scheme.bits, not scheme.asymmetric
 
 
 def _arguments(grid: Grid, *, of_weights: bool) -> Json:
@@ -181,9 +190,17 @@ def _grid(arguments: Json) -> Grid:
     raise Unreadable(f"{bits}-bit {arguments['type']} values by {strategy}")
 
 
-def _target(name: str) -> str:
-    """One pattern for a layer's experts, as loaders try every target on every module."""
-    return rf"re:{re.escape(fused_name(name))}(\.|$)" if is_expert(name) else name
+def _targets(name: str) -> list[str]:
+    """One pattern for a layer's experts, as loaders try every target on every module.
+
+    Engines respell the start of plain names but not of patterns. SGLang may look a linear up by its fused name alone,
+    and TensorRT-LLM refuses a target that matches no tensor, so one pattern has both.
+    """
+    fused = fused_name(name)
+    if is_expert(name):
+        from_layer = re.sub(r"^.*?(\w+\.\d+\.)", r"\1", fused)
+        return [rf"re:(.*\.)?{re.escape(from_layer)}(\.|$)"]
+    return [name] if fused == name else [name, f"re:({re.escape(name)}|{re.escape(fused)})$"]
 
 
 def _matches(target: str, name: str) -> bool:

@@ -1,0 +1,28 @@
+"""`bitpress.load`: any quantized checkpoint as a transformers model."""
+
+from typing import Any
+
+from .. import devices
+from ..checkpoint.location import locate
+from ..formats.reader import QuantizedCheckpoint
+from ..loading import whole_model
+from ..options import LOAD_OPTIONS, StrPath
+from ..run.job import open_alone
+from . import only, running
+
+
+def load(checkpoint: StrPath, **options: Any) -> Any:
+    """The model in `checkpoint`, a hub id or a folder, computing what an engine would.
+
+    Weights are decoded to floating point, except that NF4 stays in 4 bits. Activations and the KV cache are rounded
+    where the scheme says so. The keywords are `device`, `dtype`, `revision`, `trust_remote_code`, `log_level` and
+    `progress`, as in `quantize`.
+    """
+    chosen = only(LOAD_OPTIONS, options)
+    with running(chosen, "the hub's cache") as progress:
+        device = devices.choose(chosen.device)
+        progress.phase("Reading the checkpoint")
+        stored = QuantizedCheckpoint(locate(checkpoint, chosen.revision))
+        stored.download()
+        model = whole_model(stored, open_alone(stored, chosen), chosen.trust_remote_code, progress)
+        return model.to(device)
