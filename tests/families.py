@@ -46,7 +46,13 @@ _TEXT = {
     "olmoe": {"num_key_value_heads": 4},
 }
 _TOWER = {"out_hidden_size": 256, "deepstack_visual_indexes": [0], "fullatt_block_indexes": [1], "depth": 2}
-_TOWER |= {"hidden_act": "gelu", "vision_output_dim": 256, "projector_input_dim": 256, "projector_output_dim": 256, "num_hidden_layers": 2}
+_TOWER |= {
+    "hidden_act": "gelu",
+    "vision_output_dim": 256,
+    "projector_input_dim": 256,
+    "projector_output_dim": 256,
+    "num_hidden_layers": 2,
+}
 
 SECOND_LAYER = "*[r.][sh].1.*"  # `layers.1.` or `.h.1.`, but not `experts.1.`
 MIXED = f"""

@@ -46,6 +46,7 @@ class Family:
         self.kind, self.folder = kind, folder
         self.source, self._outputs = save_family(kind, folder / "source"), {}
         self._planner = Planner(Source(locate(self.source, None)), bitpress.Options(), [], CPU)
+        self.name = self._planner.skeleton.model.config.architectures[0]
 
     def output(self, case, engine=None):
         """Its plan and a function that makes it, as for that engine. None if the family has no such output."""
@@ -131,7 +132,7 @@ def check(kinds, pythons):
                     try:
                         found = checks[name](family, case)
                     except (Raised, Misread, AssertionError, bitpress.BitpressError) as error:
-                        failures.append(f"{kind}, {label(case)!r}, {name}: {type(error).__name__}: {str(error).strip().splitlines()[-1][:200]}")
+                        failures.append(f"{kind}, {label(case)}, {name}: {str(error).strip().splitlines()[-1][:200]}")
                         print(failures[-1], flush=True)
                         continue
                     if found:
@@ -176,7 +177,9 @@ def as_markdown(seen, versions):
     rows = {}
     for name in sorted(seen["vLLM"]):
         cells = tuple(cell(seen[column].get(name, ())) for column in columns)
-        rows.setdefault(cells, []).append(re.sub("For(CausalLM)?|LMHeadModel", "", name).replace("ConditionalGeneration", " (vision)"))
+        rows.setdefault(cells, []).append(
+            re.sub("For(CausalLM)?|LMHeadModel", "", name).replace("ConditionalGeneration", " (vision)")
+        )
     lines = [["Classes", *titles], ["---"] * 5, *([", ".join(names), *cells] for cells, names in rows.items())]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

@@ -86,6 +86,8 @@ class Engine:
     def check_numbers(self, folder, plain):
         """`plain` is the same model with its weights decoded. The engine must hold the same numbers of both."""
         found, wanted = self._ask("load", folder), self._ask("load", plain)
+        if found["class"] != wanted["class"]:
+            raise Raised(f"it builds {found['class']} for this, which cannot be compared with {wanted['class']}")
         config = quantization_config(folder)
         spare = [name for name in found["unwritten"] if _SPARE.search(name) and name not in wanted["parameters"]]
         if unwritten := [name for name in found["unwritten"] if name not in {*wanted["unwritten"], *spare}]:
@@ -137,7 +139,9 @@ def started(python, name, scratch):
         yield Engine(process, scratch)
 
 
-_SPARE = re.compile(r"w(13|2)_(bias|weight_bias|weight_shape|input_global_scale)$|g_idx")  # made for every model, and never read
+_SPARE = re.compile(
+    r"w(13|2)_(bias|weight_bias|weight_shape|input_global_scale)$|g_idx"
+)  # made for every model, and never read
 
 
 def _differ(found, wanted):
@@ -159,7 +163,10 @@ def _restacked(state):
 
 def _input_scales(tensors):
     ends = ("input_scale", "input_global_scale", "k_scale", "v_scale")
-    return {x for name, values in tensors.items() if name.endswith(ends) for x in values.float().flatten().tolist()} - {-1, 1}  # the defaults
+    return {x for name, values in tensors.items() if name.endswith(ends) for x in values.float().flatten().tolist()} - {
+        -1,
+        1,
+    }  # the defaults
 
 
 def _matrix(loaded, name, config, shape):

@@ -34,7 +34,7 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4,
 
 
 def label(options):
-    return " ".join(map(str, options.values()))
+    return " ".join("mixed" if name == "recipe" else str(value) for name, value in options.items())
 
 
 def read_back(folder, format, names):

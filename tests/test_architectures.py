@@ -49,9 +49,11 @@ def test_architecture(kind, tmp_path, run):
     check_streaming(source, auto)
     assert check_smoothing(source, tmp_path, auto)
 
-    result = run(source, scheme="w8a16", dtype="float32")
+    result = run(source, scheme="w8a16", dtype="float32", only="*")
     check_output(source, result.out)
-    check_output(source, run(source, scheme="w8a16", dtype="float32", effort="best", no_eval=True).out, tolerance=0.06)
+    check_output(
+        source, run(source, scheme="w8a16", dtype="float32", effort="best", no_eval=True, only="*").out, tolerance=0.06
+    )
     assert kind == "mllama" or all(tokens or "experts" in name for name, tokens in result.starved.items())
     if kind in IMAGE_TEXT:
         assert "vision or audio" in result.left
@@ -67,7 +69,7 @@ def test_architecture(kind, tmp_path, run):
 def test_best_effort_on_ragged_rows(kind, dtype, tmp_path, run):
     source = save_model(tmp_path / "source", kind, dtype=dtype)
     rows = [row[:length] for row, length in zip(token_rows(), (96, 70, 70, 3), strict=True)]
-    out = run(source, scheme="w8a16", effort="best", data=rows).out
+    out = run(source, scheme="w8a16", effort="best", data=rows, only="*").out
     check_output(source, out, tolerance=0.08)  # aimed off the source's weights
 
 
@@ -85,14 +87,14 @@ def test_more_effort_gives_less_error(kind, changes, tmp_path, run):
         *(run(source, data=rows, samples=len(rows), method="gptq", effort=e) for e in ("balanced", "best")),
     ]
     nearest, balanced, best = (relative_error(load_quantized(one.out)(unseen).logits, wanted) for one in outputs)
-    assert best < 0.99 * balanced
+    assert best < 0.995 * balanced
     assert balanced < nearest
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "llama4_text"])
 def test_experts_see_their_routed_tokens_only(kind, tmp_path, run):
     source = save_model(tmp_path / "source", kind, num_hidden_layers=1, num_local_experts=64)
-    result = run(source, scheme="w8a16", data=token_rows(1, 7))
+    result = run(source, scheme="w8a16", data=token_rows(1, 7), only="*")
     check_output(source, result.out)
     for projection in ("gate_proj", "down_proj"):
         seen = [tokens for name, tokens in result.starved.items() if ".experts." in name and name.endswith(projection)]

@@ -5,7 +5,6 @@ import torch
 from tiny import read_tensors, save_model, token_rows
 
 from bitpress.run import block
-from bitpress.run.twins import Twins
 from bitpress.stats import Accumulator
 
 
@@ -44,15 +43,15 @@ def test_linears_that_only_feed_others_are_no_outlet(ends, tmp_path, run):
 
 @pytest.mark.parametrize(("kind", "names"), [("llama", "q_proj k_proj v_proj"), ("gpt_neox", "query_key_value")])
 def test_the_inlets_outputs_are_solved_with_their_couplings(kind, names, monkeypatch, tmp_path, run):
-    found, couplings = {}, Twins.couplings
-    monkeypatch.setattr(Twins, "couplings", lambda *given: found.update(couplings(*given)) or found)
+    found, measure = {}, block.measure_couplings
+    monkeypatch.setattr(block, "measure_couplings", lambda *given: (found.update(measure(*given)[0]) or found, None))
     source = save_model(tmp_path / "source", kind, num_hidden_layers=1)
-    coupled = read_tensors(run(source, effort="best").out)
+    coupled = read_tensors(run(source).out)
     assert {linear.name.rpartition(".")[2] for linear in found} == set(names.split())
     assert all((torch.linalg.eigvalsh(sums)[:, -1] > 0).all() for sums in found.values())
 
-    monkeypatch.setattr(Twins, "couplings", lambda *given: {})
-    plain = read_tensors(run(source, effort="best").out)
+    monkeypatch.setattr(block, "measure_couplings", lambda *given: ({}, None))
+    plain = read_tensors(run(source).out)
     assert not any(torch.equal(*(x[f"{one.name}.weight_packed"] for x in (coupled, plain))) for one in found)
 
 

@@ -25,17 +25,19 @@ def repeatable(folder):
 
 
 def test_side_files_are_copied_and_the_rest_is_not(own_llama, run, tmp_path):
+    """In the hub's cache, every file is a link to a blob."""
     kept = [
         "LICENSE",
+        "NOTICE.md",
         "chat_template.jinja",
         "preprocessor_config.json",
-        "code.py",
-        "extra/notes.txt",
+        "modeling_own.py",
         ".gitattributes",
     ]
     dropped = [".git/config", ".env", "training_args.bin", "onnx/model.onnx", "old.pkl", "quantization_config.json"]
+    (tmp_path / "blobs").mkdir()
     for name in [*kept, *dropped, "pytorch_model.bin.index.json"]:
-        blob = tmp_path / name.replace("/", "-")
+        blob = tmp_path / "blobs" / name.encode().hex()
         blob.write_bytes(b"\xef\xbb\xbf{ }\r\n" + name.encode())
         (own_llama / name).parent.mkdir(exist_ok=True)
         (own_llama / name).symlink_to(blob)
@@ -52,6 +54,36 @@ def test_side_files_are_copied_and_the_rest_is_not(own_llama, run, tmp_path):
     assert all(found[name] == before[name] and not (out / name).is_symlink() for name in kept)
     assert json.loads(found["config.json"]).items() > config.items()
     assert contents(own_llama) == before
+
+
+def test_what_the_model_does_not_need_stays_behind(own_llama, run, tmp_path):
+    private = "secrets.env token.txt calib.jsonl train.py data/rows.jsonl wandb/run/log.txt checkpoint-9/tokenizer.json"
+    files = dict.fromkeys([*private.split(), "adapter_config.json"], "PRIVATE") | {
+        "processor_config.json": json.dumps({"auto_map": {"AutoProcessor": "own.Processor"}}),
+        "own.py": "from .parts.more import x\nopen('table.csv')",
+        "parts/more.py": "",
+        "table.csv": "",
+        "README.md": "![logo](assets/logo.png) See token.txt.",
+        "assets/logo.png": "",
+    }
+    for name, text in files.items():
+        (own_llama / name).parent.mkdir(parents=True, exist_ok=True)
+        (own_llama / name).write_text(text)
+    (tmp_path / "id_rsa").write_text("PRIVATE")
+    (own_llama / "LICENSE").symlink_to(tmp_path / "id_rsa")
+    (own_llama / "NOTICE").symlink_to(own_llama / "token.txt")
+
+    result = run(own_llama, scheme="nf4", data=None)
+    found = contents(result.out)
+    assert not any(b"PRIVATE" in content for content in found.values())
+    assert found.keys() >= {name for name, text in files.items() if text != "PRIVATE"}
+    assert any("10 files" in note and "calib.jsonl" in note and "data/" in note for note in result.notes)
+
+
+def test_a_card_that_links_outside_is_not_read(own_llama, run, tmp_path):
+    (tmp_path / "diary.md").write_text("PRIVATE")
+    (own_llama / "README.md").symlink_to(tmp_path / "diary.md")
+    assert "PRIVATE" not in (run(own_llama, method="rtn").out / "README.md").read_text()
 
 
 def test_no_path_and_no_calibration_text_reach_the_output(own_llama, run, tmp_path):
@@ -71,7 +103,7 @@ def test_the_card_keeps_the_sources_and_user_text_stays_text(own_llama, run, tmp
     _, metadata, body = (run(own_llama, data=data).out / "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(metadata) == {"license": "mit", "tags": ["tiny", "bitpress", "compressed-tensors"]}
     assert body.endswith("# Tiny\nBe kind.\n")
-    assert "````\nbitpress quantize source OUT --scheme w4a16 --method awq+gptq --data 'a b\n```" in body
+    assert "````\nbitpress quantize source OUT --scheme w4a16 --method gptq --data 'a b\n```" in body
 
 
 def test_shards_keep_to_their_size(llama, run):

@@ -8,20 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from readers import PAIRS, label, read_back
+from loaders import NO_KERNEL
+from readers import PAIRS, read_back
 from safetensors.torch import load_file, save_file
-from tiny import load_quantized, quantization_config, read_tensors, relative_error, save_model, token_rows
+from tiny import load_quantized, quantization_config, read_tensors, relative_error
 
 import bitpress
 
 OUTSIDE = Path(__file__).parent / "outside"
 CAUSAL = transformers.AutoModelForCausalLM
-NO_KERNEL = re.compile(
-    r"Failed to find a kernel|No \w+ MoE backend|MoE backend: NONE|Marlin (FP4 not available|does not support)"
-    r"|No compressed-tensors compatible scheme.*num_bits=4, type='int'.*num_bits=8, type='float'"  # which needs sm_90
-    r"|static_scaled_fp8_quant\(\) expected|no attribute 'silu_and_mul_quant'|Unknown quantization method: w4afp8"
-)
-FOR_VLLM = [options for options in PAIRS if options["format"] not in ("bitsandbytes", "mlu", "aqlm")]
 
 
 @pytest.mark.parametrize(("tool", "format"), [("autoround", "gptq"), ("autoawq", "awq")])
@@ -83,37 +78,6 @@ def served_scores(python, folder, ids):
 @torch.no_grad()
 def scores(model, ids):
     return model(ids).logits[0, :-1].float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
-
-
-@pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
-def servable(request, tmp_path_factory):
-    sizes = {"hidden_size": 256, "head_dim": 64, "num_hidden_layers": 2, "initializer_range": 0.05}
-    sizes |= {"moe_intermediate_size": 256, "num_local_experts": 2} if "moe" in request.param else {}
-    return save_model(tmp_path_factory.mktemp("models") / request.param, request.param, **sizes)
-
-
-@pytest.mark.parametrize("options", FOR_VLLM, ids=label)
-def test_vllm_serves_what_was_computed(servable, options, run, computed, python_with, tmp_path):
-    python, ids = python_with("BITPRESS_VLLM_PYTHON"), token_rows(1, 96, seed=1)
-    if options["format"] == "w4afp8" and servable.name == "llama":
-        pytest.skip("only for experts")
-    result = run(servable, dump=tmp_path / "dump", **options)
-    if result.engines["vLLM"] is not None:
-        pytest.skip(f"vLLM does not load {result.engines['vLLM']}")
-    served = served_scores(python, result.out, ids)
-
-    written = read_tensors(result.out)
-    weights = {name: written.get(name) for name in read_tensors(servable)}
-    weights |= {f"{name}.weight": weight.bfloat16() for name, weight in computed.items()}
-    kind = CAUSAL._model_mapping[type(config := transformers.AutoConfig.from_pretrained(servable))]
-    wanted = scores(kind.from_pretrained(None, config=config, state_dict=weights), ids)
-    gap = relative_error(served - served.mean(), wanted - wanted.mean())
-    print(f"gap {gap:.4f}")
-    # The reference does not round activations.
-    rounded = "activations" in json.dumps(options) or not result.scheme.endswith("a16")
-    assert gap < (
-        0.03 if not rounded or options.get("activations") == "none" else 0.45 if "fp4" in result.scheme else 0.15
-    )
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,11 @@ def test_w4a8_splits_by_expert_but_not_by_tensor(large):
         ({"engine": "vllm", "tp": 5}, "96 attention heads", "--tp 4"),
         ({"engine": "sglang", "scheme": "w3a16"}, "fewer than 4 bits", "--scheme w4a16"),
         ({"engine": "vllm", "gpu": "T4", "tp": 1, "only": "*layers.0.*"}, "more than it has", "--tp 2"),
-        ({"engine": "transformers", "scheme": "nf4"}, "NF4 experts", "--scheme w4a16 --format compressed-tensors"),
+        (
+            {"engine": "transformers", "scheme": "nf4"},
+            "bitsandbytes format",
+            "--scheme w4a16 --format compressed-tensors",
+        ),
     ],
     ids=str,
 )
@@ -122,11 +126,11 @@ def test_a_trial_does_the_first_layer_of_each_kind(tmp_path, computed, options):
 
 def test_every_rule_is_well_formed(glm, run, monkeypatch):
     data, facts, seen = tomllib.loads(Path(engines.__file__).with_name("rules.toml").read_text()), engines._facts, []
-    monkeypatch.setattr(engines, "_facts", lambda *args: seen.extend(facts(*args)) or seen)
+    monkeypatch.setattr(engines, "_facts", lambda *args: seen.extend(facts(*args)) or list(facts(*args)))
     run(glm, method="rtn")
     assert {engines._engine_of(one) for format in FORMATS.values() for one in format.readers} == data["versions"].keys()
     for rule in data["rule"]:
         named = {name for _, name, _, _ in string.Formatter().parse(rule["refuses"]) if name}
-        assert {*rule.get("when", {}), *rule.get("needs", {}), *named} <= {"format", *seen[0]}
+        assert {*rule.get("when", {}), *rule.get("needs", {}), *named} <= {"format", *seen[0][1]}
         assert rule["read_from"].keys() <= data["versions"].keys()
-        assert rule.keys() <= {"read_from", "when", "needs", "refuses"}
+        assert rule.keys() <= {"read_from", "when", "needs", "refuses", "leave"}

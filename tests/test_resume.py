@@ -31,10 +31,24 @@ def interrupted(run, tmp_path):
     return interrupted
 
 
+def test_a_run_of_the_first_release_keeps_its_method(interrupted, run, tmp_path):
+    source = save_model(tmp_path / "source")
+    out = interrupted(source, method="awq+gptq")
+    job = out / ".bitpress/partial/.journal/job.json"
+    job.write_text(json.dumps(json.loads(job.read_text()) | {"bitpress": "0.1.0"}))
+    interrupted(source, layer=3)
+    resumed = run(source, out)
+    assert (resumed.method, resumed.resumed_layers) == ("awq+gptq", 3)
+    assert weight_bytes(out) == weight_bytes(run(source, recipe=out / "recipe.toml").out)
+    assert run(source, out).reused
+    assert run(source, out, overwrite=True).method == "gptq"
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
         ("llama", {}),
+        ("qwen3_moe", {"method": "awq+gptq"}),
         ("llama", {"method": "awq", "skip": "*layers.1.*"}),
         ("llama", {"method": "rtn"}),
         ("llama", {"effort": "best"}),
@@ -96,7 +110,7 @@ def test_a_full_disk_keeps_the_finished_layers(llama, run, tmp_path, monkeypatch
     ("change", "named"),
     [
         ({"group_size": 64}, "--group-size was not given and is now 64"),
-        ({"method": "gptq"}, r"--method was awq\+gptq and is now gptq"),
+        ({"method": "awq"}, "--method was gptq and is now awq"),
         ({"data": token_rows(seed=5)}, "the calibration data .* has changed"),
         (None, "the source's weights or files have changed"),
     ],

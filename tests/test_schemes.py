@@ -41,7 +41,7 @@ def test_an_outside_reader_gets_the_numbers_that_were_computed(kind, options, re
         with pytest.raises(OptionError, match=r"cannot hold.* experts"):
             run(source, **options)
         return
-    result, weights = run(source, **options), read_tensors(source)
+    result, weights = run(source, only="*", **options), read_tensors(source)
     assert len(computed) == result.linears == (14 if kind == "llama" else 26)
     for name, (weight, factor) in read_back(result.out, result.format, computed).items():
         if (result.format, options.get("activations")) != ("mlu", "static"):  # whose scales include the input's
@@ -171,8 +171,8 @@ def test_a_linear_that_text_never_reaches_gets_no_guessed_scale(tmp_path, run):
 @pytest.mark.parametrize(
     ("options", "engine", "reason"),
     [
-        ({"scheme": "nf4"}, "transformers", "use --scheme w4a16"),
-        ({"scheme": "nvfp4"}, "transformers", "misreads"),
+        ({"scheme": "nf4"}, "transformers", "experts in the bitsandbytes format"),
+        ({"scheme": "nvfp4"}, "transformers", "nvfp4 experts"),
         ({"scheme": "w8a8"}, "TensorRT-LLM", "takes for FP8"),
         ({"scheme": "w4a8", "group_size": 64}, "vLLM", "groups of 128"),
     ],
@@ -230,7 +230,7 @@ def test_several_schemes_give_the_bytes_of_separate_runs(glm, run, tmp_path, ext
 
 
 def test_mlu_has_its_side_files_and_one_smoothing_vector_for_all_experts(glm, run):
-    out = run(glm, scheme="w8a8", format="mlu", method="smoothquant", alpha=0.5, mlu_qzeros=True).out
+    out = run(glm, scheme="w8a8", format="mlu", method="smoothquant", alpha=0.5, mlu_qzeros=True, only="*").out
     config, tensors = json.loads((out / "quantize_config.json").read_text()), read_tensors(out)
     assert config == quantization_config(out)
     assert (config["quant_method"], config["input_quant_method"], config["smooth_value"]) == (
@@ -256,7 +256,7 @@ def test_the_glm_job(tmp_path, run):
     options = {"scheme": "w4a8", "method": "awq", "format": "modelopt", "skip": "*layers.[0-2].*"}
     result = run(source, data=tmp_path / "log.jsonl", **options)
 
-    assert (result.data.rows, result.engines["TensorRT-LLM"]) == (24, None)
+    assert (result.data.rows, result.engines["TensorRT-LLM"]) == (24, "not checked")
     details = json.loads((result.out / "hf_quant_config.json").read_text())["quantization"]
     excluded, weights, tensors = details.pop("exclude_modules"), read_tensors(source), read_tensors(result.out)
     wanted = {"quant_algo": "W4A8_AWQ", "group_size": 128, "has_zero_point": False, "pre_quant_scale": True}

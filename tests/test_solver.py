@@ -1,8 +1,13 @@
+import json
+import math
+
 import pytest
 import torch
 from properties import GRIDS, correlated, statistics
+from tiny import edit_tensors, token_rows
 
-from bitpress.grids import IntGrid, Nvfp4Grid
+from bitpress.grids import CodebookGrid, IntGrid, Nvfp4Grid
+from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.coupled import coupled_gptq, couplings
 from bitpress.methods.gptq import AIM, aim_at_source, factorize, gptq
 from bitpress.methods.rtn import frame_of, rtn
@@ -151,3 +156,42 @@ def test_openings_are_held_down_even_where_twins_give_all_the_text():
     twins.add_moments(rows)
     source.absorb(twins)
     assert source.statistics(keep=False).gram[0].trace() < 1.5 * rows.square().sum()
+
+
+@pytest.mark.parametrize("grid", [*GRIDS, CodebookGrid(8, 2, 4)], ids=str)
+def test_a_massive_activation_does_not_wreck_the_other_columns(grid):
+    """One channel is thousands of times the rest on a few tokens, on which the others are large too."""
+    weight, rows = torch.randn(1, 48, 256), correlated(8000)
+    massive = rows.clone()
+    massive[::500] *= 10
+    massive[::500, 7] = 3e5 * rows.std()
+
+    def error(inputs, exact=weight):
+        metric = factorize(Statistics((inputs.T @ inputs)[None], inputs.sum(0)[None], torch.tensor([8000.0])), grid)
+        if isinstance(grid, CodebookGrid):
+            return (aqlm(exact[0], metric, grid, Search(4, 0.02), lambda _: None).dequantize() - exact).norm()
+        return (gptq(exact, metric, grid, frames(exact, grid)).dequantize() - exact).norm()
+
+    assert error(massive) < 1.5 * error(rows)
+
+
+def test_the_report_names_weights_that_moved_far(own_llama, run, monkeypatch):
+    def make_a_sink(tensors):
+        layer = {name.removeprefix("model.layers.0."): x for name, x in tensors.items()}
+        tensors["model.embed_tokens.weight"][:, 0] = layer["self_attn.o_proj.weight"][0] = 0
+        tensors["model.embed_tokens.weight"][1, 0] = 1
+        for part in ("gate", "up"):
+            layer[f"mlp.{part}_proj.weight"][0, 0] = 8
+
+    def moved():
+        result = run(
+            own_llama, data=token_rows(32).index_fill(1, torch.tensor(0), 1), only="*.down_proj *.o_proj".split()
+        )
+        found = json.loads((result.out / "bitpress_report.json").read_text())["moved_far"]
+        assert any("moved far" in note for note in result.notes) == bool(found)
+        return list(found)
+
+    edit_tensors(own_llama, make_a_sink)
+    assert moved() == []
+    monkeypatch.setattr("bitpress.methods.gptq.MOST_SPREAD", math.inf)
+    assert moved() == ["model.layers.0.mlp.down_proj"]

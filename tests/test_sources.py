@@ -106,7 +106,9 @@ def test_mxfp4_gives_the_same_as_transformers_decoding(tmp_path, run):
         encoded |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         decoded[name] = convert_moe_packed_tensors(blocks, scales).cpu()
     rewrite(source, encoded, without=decoded, quantization_config={"quant_method": "mxfp4"})
-    assert weight_bytes(run(source).out) == weight_bytes(run(rewrite(plain, decoded)).out)
+    rewrite(plain, decoded)
+    assert weight_bytes(run(source, only="*").out) == weight_bytes(run(plain, only="*").out)
+    torch.testing.assert_close(read_tensors(run(source).out), read_tensors(run(plain).out), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "bitsandbytes", "compressed-tensors"])

@@ -166,7 +166,7 @@ def test_a_checkpoint_that_gives_nan_fails(llama, run):
 
 
 def test_a_checkpoint_of_another_model_is_refused(llama, moe, run):
-    with pytest.raises(BitpressError, match="Is it of this source"):
+    with pytest.raises(BitpressError, match="does not fit the source's weights"):
         evaluate(llama, run(moe, method="rtn").out)
 
 

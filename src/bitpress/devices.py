@@ -98,7 +98,7 @@ def capped(device: torch.device, cap: int | None) -> Iterator[None]:
 
 @contextmanager
 def deterministic(device: torch.device) -> Iterator[None]:
-    """For backward passes. On a GPU, those of attention and of lookups otherwise add in the order that threads finish."""
+    """For backward passes. On a GPU, those of attention and lookups otherwise add in no fixed order."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     if device.type == "cuda":
         torch.use_deterministic_algorithms(True)

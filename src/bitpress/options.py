@@ -70,7 +70,9 @@ class Options:
         flag_type=list[str],
     )
     method: Method | None = _option(
-        None, "Scheme", "rtn rounds to nearest, and needs no data. Default: the best for the scheme."
+        None,
+        "Scheme",
+        "rtn rounds to nearest, and needs no data. Default: gptq, after smoothing where activations are quantized.",
     )
     format: FormatName | None = _option(
         None, "Scheme", "The layout to write. Default: the most general that holds the scheme."
@@ -105,7 +107,7 @@ class Options:
     alpha: float | None = _option(
         None,
         "Scheme",
-        "The strength of smoothing, from 0 to 1. Default: searched for each linear.",
+        "The strength of smoothing, from 0 to 1. Default: searched for each linear. Without --method, it turns smoothing on.",
         metavar="A",
         least=0,
     )

@@ -167,35 +167,51 @@ def choose(skeleton: Skeleton, found: Found, recipe: Recipe, dtype: torch.dtype,
     recipe = replace(recipe, main=settled[recipe.main], layers=[settled[rule] for rule in recipe.layers])
     schemes = {linear: settled[rules[linear]].scheme for linear in linears}
 
-    def described() -> Contents:
-        return describe(skeleton, found[0], schemes, left, dtype, kv_cache=options.kv_cache is not None)
-
-    check_contents(format, contents := described())
-    if recipe.first_release:
-        return Choice(recipe, schemes, left, contents, {})
-
+    contents = describe(skeleton, found[0], schemes, left, dtype, kv_cache=options.kv_cache is not None)
+    check_contents(format, contents)
+    choice = Choice(recipe, schemes, left, contents, {})
+    if recipe.first_release or "*" in options.only:
+        return choice
     engine = Serving.of(options).engine or usual_reader(format.name)
-    if misread := to_leave(engine, format.name, contents):
-        reasons = {one: why for one in linears if (why := misread.get((kind_of(one.name), schemes[one])))}
-        lost = _with_siblings(linears, reasons)
-        if len(lost) == len(linears):
-            raise OptionError(
-                f"{engine} does not load {next(iter(misread.values()))}, which leaves nothing to quantize."
-            )
-        progress.warn(
-            f"{engine} does not load {next(iter(misread.values()))}, so {_count(lost) / _count(linears):.0%} of the "
-            f"linears' weights stay in floating point: {listing((one.name for one in linears if one in lost), 4)}."
+    return _with_added(skeleton, found, _without_misread(skeleton, found, choice, engine, progress), engine, progress)
+
+
+def _without_misread(skeleton: Skeleton, found: Found, choice: Choice, engine: str, progress: Progress) -> Choice:
+    """Leaves the linears that the engine reads only in floating point."""
+    misread, linears = to_leave(engine, choice.recipe.format.name, choice.contents), list(choice.schemes)
+    if not misread:
+        return choice
+    lost = _with_siblings(linears, (one for one in linears if (kind_of(one.name), choice.schemes[one]) in misread))
+    obstacle = f"{engine} does not load {next(iter(misread.values()))}"
+    if len(lost) == len(linears):
+        raise OptionError(f"{obstacle}, which leaves nothing to quantize. Loosen --skip or --only.")
+    progress.warn(
+        f"{obstacle}, so {_count(lost) / _count(linears):.0%} of the linears' weights stay in floating point: "
+        f"{listing((one.name for one in linears if one in lost), 4)}. To quantize them all the same, pass --only '*'."
+    )
+    left = choice.left + [Left(one.name, one.module, one.count, FOR_ENGINE) for one in linears if one in lost]
+    schemes = {linear: scheme for linear, scheme in choice.schemes.items() if linear not in lost}
+    contents = describe(skeleton, found[0], schemes, left, choice.contents.dtype, choice.contents.kv_cache)
+    return replace(choice, schemes=schemes, left=left, contents=contents)
+
+
+def _with_added(skeleton: Skeleton, found: Found, choice: Choice, engine: str, progress: Progress) -> Choice:
+    """Adds the matrices that the engine reads only quantized, such as a tower's."""
+    entries, scheme = to_add(engine, choice.contents.model), replace(choice.recipe.main.scheme, method="rtn")
+    names = [item.name for item in choice.left if any(_is_added(skeleton, item, entry) for entry in entries)]
+    if not names:
+        return choice
+    shapes = {name: cast(tuple[int, int], skeleton.source.specs[f"{name}.weight"].shape) for name in names}
+    if scheme.static or any(inputs % scheme.grid.group_width(inputs) for _, inputs in shapes.values()):
+        raise OptionError(
+            f"{engine} reads {listing(names, 4)} only quantized, and no calibration reaches them. "
+            "Use --activations dynamic and --weight-scales channel."
         )
-        leave(lost, FOR_ENGINE)
-        schemes = {linear: schemes[linear] for linear in linears}
-        contents = described()
-    added = [item for item in left if any(_is_added(skeleton, item, one) for one in to_add(engine, contents.model))]
-    rounded = dict.fromkeys((item.name for item in added), replace(recipe.main.scheme, method="rtn"))
-    if rounded:
-        left[:] = [item for item in left if item.name not in rounded]
-        contents = _with_rounded(skeleton, described(), rounded)
-        progress.note(f"{engine} reads {listing(rounded, 4)} only quantized, so they are rounded to nearest.")
-    return Choice(recipe, schemes, left, contents, rounded)
+    progress.note(f"{engine} reads {listing(names, 4)} only quantized, so they are rounded to nearest.")
+    left, rounded = [item for item in choice.left if item.name not in shapes], dict.fromkeys(names, scheme)
+    contents = describe(skeleton, found[0], choice.schemes, left, choice.contents.dtype, choice.contents.kv_cache)
+    contents = replace(contents, schemes={**contents.schemes, **rounded}, shapes={**contents.shapes, **shapes})
+    return replace(choice, left=left, contents=contents, rounded=rounded)
 
 
 def _is_added(skeleton: Skeleton, item: Left, entry: Mapping[str, Any]) -> bool:
@@ -209,17 +225,6 @@ def _is_added(skeleton: Skeleton, item: Left, entry: Mapping[str, Any]) -> bool:
     parent = skeleton.model.get_submodule(owner)
     multiple = entry.get("multiples", {}).get(type(parent).__name__, 1)
     return isinstance(getattr(parent, attribute), nn.Linear) and not any(side % multiple for side in spec.shape)
-
-
-def _with_rounded(skeleton: Skeleton, contents: Contents, rounded: dict[str, Scheme]) -> Contents:
-    shapes = {name: cast(tuple[int, int], skeleton.source.specs[f"{name}.weight"].shape) for name in rounded}
-    for name, scheme in rounded.items():
-        if scheme.static or shapes[name][1] % scheme.grid.group_width(shapes[name][1]):
-            raise OptionError(
-                f"The engine reads {name} only quantized, and no calibration reaches it. "
-                "Use --activations dynamic and --weight-scales channel."
-            )
-    return replace(contents, schemes={**contents.schemes, **rounded}, shapes={**contents.shapes, **shapes})
 
 
 def lay_out(skeleton: Skeleton, choice: Choice) -> Plan:

@@ -1,8 +1,8 @@
 """Run with an engine's interpreter: `engine_loader.py vllm` or `sglang`. It answers one request for each line of input.
 
 `["load", FOLDER, FILE]` builds the engine's model, has the engine's loader fill it, and saves its parameters. No kernel
-is needed for that, so whatever chooses one is replaced. `["score", FOLDER, FILE]` runs vLLM on the token ids in FILE, and
-saves their log-probabilities.
+is needed for that, so whatever chooses one is replaced. `["score", FOLDER, FILE]` runs vLLM on the token ids in FILE,
+and saves their log-probabilities.
 """
 
 import json
@@ -135,7 +135,9 @@ class Sglang:
         from sglang.srt.model_loader.loader import DefaultModelLoader
         from sglang.srt.server_args import ServerArgs
 
-        arguments = ServerArgs(model_path=folder, device="cpu", dtype="bfloat16", skip_tokenizer_init=True, disable_radix_cache=True)
+        arguments = ServerArgs(
+            model_path=folder, device="cpu", dtype="bfloat16", skip_tokenizer_init=True, disable_radix_cache=True
+        )
         runtime_context.publish(arguments, role="weight_cache_daemon", ranks=runtime_context.SpawnRanks(0))
         self._platform = runtime_context.override_platform(is_blackwell=True)
         self._platform.__enter__()
@@ -146,7 +148,9 @@ class Sglang:
         initialize_dp_attention(arguments)
         torch.set_default_dtype(torch.bfloat16)
         model = loader.construct_model(model_config=config, device_config=DeviceConfig("cpu"))
-        return model, lambda: loader.load_weights_only(model, loader._get_all_weights(config, model), torch.device("cpu"))
+        return model, lambda: loader.load_weights_only(
+            model, loader._get_all_weights(config, model), torch.device("cpu")
+        )
 
 
 def load(engine, folder, store):
@@ -165,8 +169,12 @@ def load(engine, folder, store):
             for key, x in list(states[0].items()):
                 if key.startswith(f"{name}.w13_") and x.dim() == 3:
                     states[0][key] = torch.cat(x.chunk(2, 1)[::-1], 1)
-    joined = {name: getattr(module, "output_partition_sizes", None) for name, module in model.named_modules(remove_duplicate=False)}
+    joined = {
+        name: getattr(module, "output_partition_sizes", None)
+        for name, module in model.named_modules(remove_duplicate=False)
+    }
     return {
+        "class": type(model).__name__,
         "parameters": states[0],
         "unwritten": [name for name in first if not torch.equal(first[name], second[name])],
         "transposed": [name for name, x in model.named_parameters() if getattr(x, "is_transposed", False)],

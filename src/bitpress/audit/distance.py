@@ -110,9 +110,7 @@ class _Nearest(Decoded):
 
     def __init__(self, model: Decoded, schemes: Mapping[Linear, Scheme]) -> None:
         super().__init__(model.skeleton, model.linears, model.skeleton.source, CPU)
-        self._schemes = {
-            linear: one for linear, one in schemes.items() if one.method != "aqlm"
-        }
+        self._schemes = {linear: one for linear, one in schemes.items() if one.method != "aqlm"}
 
     def weights(self, linears: Mapping[Linear, str]) -> Iterator[tuple[Linear, Tensor, Rounding | None]]:
         for linear, weight, _ in super().weights(linears):

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping
 from statistics import median_low
 
 from ..checkpoint.source import Stored, is_sound
+from ..engines import to_leave, usual_reader
 from ..formats.reader import QuantizedCheckpoint
-from ..model.siblings import fused_name, matrix_name
+from ..model.siblings import fused_name, kind_of, matrix_name
+from ..planning import describe
 from ..result import Finding
+from ..schemes import make_scheme
 from ..verdict.decoded import Decoded
 from .linears import Seen
 
@@ -45,6 +48,7 @@ def against_model(stored: QuantizedCheckpoint, model: Decoded, source: Stored | 
     for name in filter(skeleton.in_head, skeleton.origins if format.lists_head else ()):
         own = name if name in skeleton.tied else model.stored_as.get(skeleton.origins[name][0].name, name)
         spellings[own.rpartition(".")[0]] = name.rpartition(".")[0]
+    excused_floats = _left_by_class(stored, model)
     for name, module in spellings.items():
         declared = [format.declared(stored.quantization, one) is not None for one in (name, module)]
         if name in stored.linears:
@@ -52,12 +56,22 @@ def against_model(stored: QuantizedCheckpoint, model: Decoded, source: Stored | 
                 yield Finding(name, "is quantized, but the config says that it is not.")
         elif f"{name}.weight" in stored.specs and stored.specs[f"{name}.weight"].dtype.itemsize == 1:
             yield Finding(f"{name}.{format.marker}", "is missing.")
-        elif all(declared):
+        elif all(declared) and name not in excused_floats:
             yield Finding(name, "is in floating point, but the config says that it is quantized.")
     for name, own in model.stored_as.items():
         wanted, found = skeleton.source.specs.get(name), stored.specs.get(own)
         if wanted and found and own.removesuffix(".weight") not in stored.linears and found.shape != wanted.shape:
             yield Finding(own, f"is {list(found.shape)}, but the config implies {list(wanted.shape)}.")
+
+
+def _left_by_class(stored: QuantizedCheckpoint, model: Decoded) -> set[str]:
+    """Where a format has no list of exceptions, its engine's class decides what is in floating point."""
+    if (format := stored.format).skips:
+        return set()
+    scheme = make_scheme(format.holds[0])
+    contents = describe(model.skeleton, model.linears, dict.fromkeys(model.linears, scheme), [], stored.dtype, False)
+    kinds = {kind for kind, _ in to_leave(usual_reader(format.name), format.name, contents)}
+    return {name for block in model.blocks for linear, name in block.items() if kind_of(linear.name) in kinds}
 
 
 def unquantized(stored: QuantizedCheckpoint) -> Iterator[Finding]:

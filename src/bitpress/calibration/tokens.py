@@ -13,7 +13,8 @@ from ..progress import Progress
 from .rows import BadRow, Chat, Row
 
 DEFAULT_LENGTH = 2048
-CHARACTERS_PER_TOKEN_AT_MOST = 64  # so that a huge row is not tokenized to the end only to be cut
+CHARACTERS_PER_TOKEN = (4, 8, 16, 32, 64)  # tried in turn
+SLACK = 512  # characters, so that the word that is cut in two lies beyond the row's end
 
 
 class NoTokenizer(BitpressError):
@@ -44,9 +45,12 @@ class Encoder:
     def encode(self, row: Row) -> Tokens:
         if isinstance(row, list):
             return self._checked(row, self._longest_ids)
-        text = (row if isinstance(row, str) else self.render(row))[: self.length * CHARACTERS_PER_TOKEN_AT_MOST]
-        special = not self._options.no_special_tokens
-        ids = self._tokenize([text], special and isinstance(row, str))[0]
+        text, special = row if isinstance(row, str) else self.render(row), not self._options.no_special_tokens
+        # A tokenizer takes 500 bytes for each token, so a huge row is read only a little beyond where it will be cut.
+        for characters in CHARACTERS_PER_TOKEN:
+            ids = self._tokenize([text[: self.length * characters + SLACK]], special and isinstance(row, str))[0]
+            if len(text) <= self.length * characters + SLACK or len(ids) > self.length + SLACK // 8:
+                break
         # Templates differ on whether they write BOS, and logged text may hold one already.
         body = list(dropwhile(lambda token: token == self.tokenizer.bos_token_id, ids))
         lead = ids[:1] if len(body) < len(ids) else self._lead

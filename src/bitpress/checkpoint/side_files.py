@@ -11,10 +11,11 @@ from .location import OTHER_WEIGHTS, Location, files_in
 # What loaders look for, in lower case, and the model's terms. Paths are from the top of the folder.
 _NEEDED = """
     tokenizer.json tokenizer_config.json tokenizer.model tokenizer.model.v* special_tokens_map.json added_tokens.json
-    vocab.json vocab.txt merges.txt tekken.json *.tiktoken tiktoken.model spiece.model sentencepiece*.model *.spm bpe.codes
-    emoji.json chat_template.jinja chat_template.json additional_chat_templates/*.jinja generation_config.json
-    *processor_config.json modules.json config_sentence_transformers.json sentence_*_config.json [0-9]_*/config.json
-    modeling_*.py modular_*.py configuration_*.py tokenization_*.py *processing_*.py feature_extraction_*.py *_parser.py
+    vocab.json vocab.txt merges.txt tekken.json *.tiktoken tiktoken.model spiece.model sentencepiece*.model *.spm
+    bpe.codes emoji.json chat_template.jinja chat_template.json additional_chat_templates/*.jinja
+    generation_config.json *processor_config.json modules.json config_sentence_transformers.json sentence_*_config.json
+    [0-9]_*/config.json modeling_*.py modular_*.py configuration_*.py tokenization_*.py *processing_*.py
+    feature_extraction_*.py *_parser.py
     licen[cs]e* *[_.-]licen[cs]e *[_.-]licen[cs]e.* copying* notice* *use[_-]policy* .gitattributes
 """.split()
 # What a run writes anew, or what describes other weights.
@@ -52,12 +53,11 @@ def side_files(location: Location, private: Collection[Path] = ()) -> SideFiles:
 
 
 def belongs(location: Location, name: str) -> bool:
-    """A link may lead out of the folder only to a file of its name, or into the store that has the model's config."""
-    path = location.folder / name
-    target, store = path.resolve(), (location.folder / "config.json").resolve().parent
-    inside = target.is_relative_to(location.folder.resolve()) and not (path.is_symlink() and target.name[0] == ".")
-    in_store = target.parent.name == "blobs" or (target.parent == store != location.folder.resolve())
-    return path.is_file() and (inside or in_store or target.name == path.name)
+    """A link may lead only to a file of its own name, or into a store such as the hub's cache."""
+    path, folder = location.folder / name, location.folder.resolve()
+    target, store = path.resolve(), (folder / "config.json").resolve().parent
+    in_store = target.parent.name == "blobs" or target.parent == store != folder
+    return path.is_file() and (target.name == path.name or in_store)
 
 
 def _matches(name: str, patterns: Collection[str], anywhere: bool = False) -> bool:

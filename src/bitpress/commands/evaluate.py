@@ -15,9 +15,11 @@ from ..calibration.sources import find_sources, wikitext_test
 from ..calibration.tokens import Encoder
 from ..checkpoint.location import locate
 from ..checkpoint.source import Source
-from ..costs.memory import Caps, room_for_activations
+from ..costs.memory import Caps, room_to_compare
+from ..costs.workload import measure_workload
 from ..errors import BitpressError, OptionError
 from ..formats.reader import QuantizedCheckpoint, is_quantized
+from ..model.linears import find_linears
 from ..model.skeleton import Skeleton
 from ..options import EVAL_OPTIONS, Options, StrPath
 from ..progress import Progress
@@ -45,10 +47,12 @@ def evaluate(
         held = _rows(skeleton, chosen, protocol, options.get("samples"), progress)
         comparison = Comparison(skeleton, list(models.values()), devices.batch_tokens(device), held, device)
         caps = Caps.of(chosen, device)
+        work = measure_workload(skeleton, find_linears(skeleton)[0], [], [], 0, list(map(len, held.rows)), ranks=1)
+        room = room_to_compare(work, len(models), caps, device)
         try:
             with (
                 devices.capped(device, caps.allocator),
-                comparison.run(room_for_activations(skeleton, caps), progress) as report,
+                comparison.run(room, progress) as report,
             ):
                 perplexity, verdicts = comparison.score(chosen.max_kl, report)
         except torch.OutOfMemoryError as error:

@@ -197,7 +197,8 @@ class _Run:
         elif (fit := planner.fitting.fit(recipe, plan, engine)).loads is None:
             progress.warn(f"{engine} is not checked with this model class and scheme. Nothing is known against it.")
         elif not fit.loads:
-            raise BitpressError(f"{engine} {fit.objection}")
+            otherwise = " Without --engine, bitpress.load gives the output as a transformers model."
+            raise BitpressError(f"{engine} {fit.objection}{otherwise * (engine == 'transformers')}")
         progress.note(f"The quantized weights will take {plan.bits_per_weight:.2f} bits each, all told.")
         return plan
 

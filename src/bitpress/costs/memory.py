@@ -10,10 +10,9 @@ from ..devices import CPU, batch_tokens, cpu_has_fast_int16, logits_at_once, tot
 from ..display import size
 from ..errors import BitpressError
 from ..heap import in_use
-from ..model.skeleton import Skeleton
 from ..options import Options, parse_size
 from ..stats import accumulator_bytes
-from .workload import Layer, Workload
+from .workload import Layer, Rows, Workload
 
 MB = 2**20
 HOST_SHARE, GPU_SHARE = 0.8, 0.9  # the default caps
@@ -23,6 +22,9 @@ GPU_LIBRARIES, GPU_CONTEXT = 1500 * MB, 800 * MB  # on the host, and on the devi
 PER_BATCH = MB // 4  # a thread, and its rotary table
 MARGIN = 1.1  # on the sizes below, where a cap has to hold
 RUNGS = 5
+TIGHT_SLACK = 32 * MB
+DECODER_BYTES = 12  # for each weight that is being decoded
+SCORE_BYTES, MASK_BYTES = 14, 8  # for each query and key: with each head's eager scores, and while a mask is made
 SOLVER_BYTES = 14  # for each weight that is being solved
 READ_BYTES = 24 * MB  # of small tensors, which a run without data reads together
 
@@ -97,7 +99,7 @@ def budget_for(work: Workload, caps: Caps, device: torch.device, first_rung: int
         on_host = min(activations - on_gpu, int(host_room / MARGIN))
         budget = replace(
             budget,
-            per_batch=int(2 * max(_running(work, layer, budget) for layer in set(work.layers))),
+            per_batch=int(2 * max(_running(work, layer, budget.batch_tokens) for layer in set(work.layers))),
             on_device=on_host if caps.gpu is None else on_gpu,
             on_host=0 if caps.gpu is None else on_host,
             on_disk=activations - on_gpu - on_host,
@@ -110,20 +112,38 @@ def budget_for(work: Workload, caps: Caps, device: torch.device, first_rung: int
         shortfall = (least_gpu, "--max-gpu-memory", caps.gpu) if gpu_over else (least_host, "--max-memory", caps.host)
         shortfalls.append((gpu_over, *shortfall, budget))
     _, least, flag, cap, budget = min(shortfalls, key=lambda shortfall: shortfall[:2])
-    raise CapTooLow(
-        f"This job needs {flag} {math.ceil((least + 32 * MB) / 1e7) * 10}MB or more, and has {size(cap or 0)}. "
-        "Allow it that much, or use a shorter --seq-len or a larger machine.",
-        budget,
+    raise CapTooLow(_too_low(flag, least, cap or 0), budget)
+
+
+def room_to_compare(work: Workload, checkpoints: int, caps: Caps, device: torch.device) -> tuple[int, int]:
+    """For activations on the device and on the host, in a job that only runs the `held` rows through some models."""
+    models, batch = 1 + checkpoints, batch_tokens(device)
+    largest = max((matrix.size for layer in work.layers for matrix in layer.matrices), default=0)
+    ahead = max(layer.weights for layer in work.layers) * work.stored
+    blocks = max(
+        layer.weights * (work.working + work.stored) + max(DECODER_BYTES * largest, _running(work, layer, batch))
+        for layer in set(work.layers)
     )
+    heads = work.vocabulary * work.hidden * (models * work.working + work.stored * (work.working != work.stored))
+    working = max(blocks, heads + _logits(work, device)) + models * _masks(work, work.held)
+    host: float = ahead + models * PER_BATCH * work.held.batches(batch)
+    if caps.gpu is None:
+        host, working = host + working + MANY_SHAPES * (work.held.lengths > 8 or work.has_experts), 0
+    least_host = int(in_use() + (KERNELS if device == CPU else GPU_LIBRARIES) + MARGIN * host + 2 * TIGHT_SLACK)
+    least_gpu = int(GPU_CONTEXT + MARGIN * working)
+    if least_host > caps.host:
+        raise BitpressError(_too_low("--max-memory", least_host, caps.host))
+    if caps.gpu is not None and least_gpu > caps.gpu:
+        raise BitpressError(_too_low("--max-gpu-memory", least_gpu, caps.gpu))
+    spare = int((caps.host - least_host) / 2)
+    return (spare, 0) if caps.gpu is None else (int((caps.gpu - least_gpu) / MARGIN), spare)
 
 
-def room_for_activations(skeleton: Skeleton, caps: Caps) -> tuple[int, int]:
-    """On the device and on the host, for a job that only runs the model: what a few blocks or heads leave."""
-    specs = skeleton.source.specs
-    blocks = (sum(specs[name].numel for name in skeleton.sources(index)) for index in range(len(skeleton.blocks)))
-    working = 4 * max(*blocks, *(spec.numel for spec in specs.values())) * skeleton.dtype.itemsize + 2 * KERNELS
-    host = max(caps.host - in_use() - working, 0) // 2
-    return (host, 0) if caps.gpu is None else (max(caps.gpu - GPU_CONTEXT - working, 0) // 2, host)
+def _too_low(flag: str, least: int, cap: int) -> str:
+    return (
+        f"This job needs {flag} {math.ceil((least + 32 * MB) / 1e7) * 10}MB or more, and has {size(cap)}. "
+        "Allow it that much, or use a shorter --seq-len or a larger machine."
+    )
 
 
 def _rung(rung: int, work: Workload, caps: Caps, device: torch.device) -> Budget:
@@ -135,7 +155,7 @@ def _rung(rung: int, work: Workload, caps: Caps, device: torch.device) -> Budget
         batch_tokens=batch_tokens(device) * batches >> halvings,
         statistics=cap // 4 >> halvings,
         solver=(32 * MB if device == CPU else cap // 32) >> halvings,  # a CPU gains little from a large batch
-        slack=(256 * MB if work.calibrates else 3 * READ_BYTES) if rung == 0 else 32 * MB,
+        slack=(256 * MB if work.calibrates else 3 * READ_BYTES) if rung == 0 else TIGHT_SLACK,
         reads_ahead=rung < 3,
         copies=2 + work.runs_twice,
     )
@@ -152,8 +172,9 @@ def _working_set(work: Workload, budget: Budget, device: torch.device) -> tuple[
     ahead = max(layer.weights for layer in work.layers) * work.stored * budget.reads_ahead
     loaded = work.vocabulary * work.hidden * work.working
     converting = work.vocabulary * work.hidden * work.stored * (work.working != work.stored)
-    logits = 20 * max(logits_at_once(device), 64 * work.vocabulary) * bool(work.held.tokens)
+    logits = _logits(work, device)
     blocks = max(_block(work, layer, budget, device) for layer in set(work.layers))
+    blocks += _masks(work, work.rows) * (1 + work.twin_share) + _masks(work, work.held) * (1 + len(work.plans))
     threads = PER_BATCH * work.rows.batches(budget.batch_tokens) * (1 + work.twin_share)
     if device == CPU:
         varied = work.rows.lengths > 8 or work.has_experts
@@ -172,7 +193,7 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
     if work.runs_twice:
         statistics += layer.weights * (work.working + (24 if work.plans[0].tunes else 1))
 
-    running = _running(work, layer, budget) * (1 + work.runs_twice)  # with the gradients of attention
+    running = _running(work, layer, budget.batch_tokens) * (1 + work.runs_twice)  # with the gradients of attention
     running += layer.weights * (device == CPU) * (1 + cpu_has_fast_int16())  # also in integers
     alone = [(SOLVER_BYTES * m.size + 2 * m.inputs**2, m.copies) for m in solved]
     solving = max((max(one, min(4 * budget.solver, one * (2 * copies - 1))) for one, copies in alone), default=0)
@@ -180,7 +201,19 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
     return layer.weights * work.working + max(loading, statistics + max(running, solving))
 
 
-def _running(work: Workload, layer: Layer, budget: Budget) -> float:
-    tokens = min(max(budget.batch_tokens, work.rows.longest), work.rows.tokens)
+def _running(work: Workload, layer: Layer, batch: int) -> float:
+    longest = max(work.rows.longest, work.held.longest)
+    tokens = min(max(batch, longest), max(work.rows.tokens, work.held.tokens))
     widest = max((matrix.outputs * matrix.share for matrix in layer.matrices), default=0)
-    return tokens * (widest * (2 * work.working + 2) + work.hidden * 10 * work.working)
+    scores = work.heads * SCORE_BYTES if work.eager else MASK_BYTES * (0 < work.window <= longest)
+    return tokens * (widest * (2 * work.working + 2) + work.hidden * 10 * work.working + longest * scores)
+
+
+def _masks(work: Workload, rows: Rows) -> float:
+    """Each waiting batch keeps its own: in floats for eager attention, and otherwise only where a window needs one."""
+    windowed = 0 < work.window <= rows.longest
+    return 2 * rows.pairs * (work.working * (1 + bool(work.window)) if work.eager else windowed)
+
+
+def _logits(work: Workload, device: torch.device) -> float:
+    return 20 * max(logits_at_once(device), 64 * work.vocabulary) * bool(work.held.tokens)

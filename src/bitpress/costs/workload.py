@@ -70,6 +70,10 @@ class Workload:
     held: Rows
     hidden: int
     heads: int
+    eager: bool
+    """Whether attention holds all its scores at once."""
+    window: int
+    """Of sliding or chunked attention, or zero. A longer row needs a mask."""
     vocabulary: int
     largest_copy: int
     """In bytes, of the tensors that are not quantized."""
@@ -93,7 +97,7 @@ class Workload:
 
     @property
     def twin_share(self) -> float:
-        return max(plan.twin_share for plan in self.plans)
+        return max((plan.twin_share for plan in self.plans), default=0)
 
 
 def measure_workload(
@@ -121,12 +125,20 @@ def measure_workload(
         Rows.of(held[::ranks]),
         hidden=skeleton.setting("hidden_size") or skeleton.model.get_input_embeddings().weight.shape[1],
         heads=skeleton.heads[0],
+        eager=skeleton.model.config.get_text_config()._attn_implementation == "eager",
+        window=_window(skeleton),
         vocabulary=skeleton.vocabulary,
         largest_copy=max(copies, default=0),
         copied=sum(copies),
         stored=skeleton.source.dtype.itemsize,
         working=skeleton.dtype.itemsize,
     )
+
+
+def _window(skeleton: Skeleton) -> int:
+    kinds = set(getattr(skeleton.model.config.get_text_config(), "layer_types", None) or ["sliding_attention"])
+    local = any("sliding" in kind or "chunked" in kind for kind in kinds)
+    return skeleton.setting("sliding_window", "attention_chunk_size") * local
 
 
 def _layer(

@@ -9,6 +9,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from ..devices import fast_float
 
 QUERIES = 64  # per step: the scores stay in cache, and little is computed above the diagonal
+LONGEST = 4096  # each step has a shape of its own, and oneDNN keeps the code and the scratch memory of every shape
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, halved: bool = False, **kwargs: Any) -> Tensor:
@@ -17,7 +18,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, halved: boo
     dtype = torch.bfloat16 if halved else value.dtype
     suited = value.is_cpu and (halved or dtype == fast_float(value.device)) and query.dim() == 4
     suited &= not any(x.requires_grad for x in (query, key, value))  # a gradient would keep all the scores
-    if not (plain and suited and QUERIES < query.shape[2] == key.shape[2] and key.shape[1] == value.shape[1]):
+    if not (
+        plain and suited and QUERIES < query.shape[2] == key.shape[2] <= LONGEST and key.shape[1] == value.shape[1]
+    ):
         return scaled_dot_product_attention(query, key, value, *args, **kwargs)
 
     batch, heads, length, width = query.shape

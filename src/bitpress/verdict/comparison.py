@@ -28,7 +28,7 @@ from .decoded import Decoded
 MAX_KL = {8: 0.5, 4: 1.5, 3: 2.5, 0: 4.0}
 RUINED = 100.0  # the divergence, the loss and the error of a token whose numbers are not finite
 WORST_LAYERS = 3
-SLACK = 128 * 2**20
+SLACK = 32 * 2**20
 
 
 @dataclass

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nvfp4Grid, Quantized
 from ...kernels.reference import unpack
 from ...model.siblings import fused_name, is_expert
-from ...schemes import Scheme, name_of
+from ...schemes import Scheme, make_scheme, name_of
 from ..base import Contents, Format, Json, Parts, Unreadable
 from ..packing import (
     distinct_scales,
@@ -99,27 +99,27 @@ class CompressedTensors(Format):
         return weight
 
     def config(self, contents: Contents) -> Json:
-        members: dict[Scheme, list[str]] = {scheme: [] for scheme in sorted(contents.distinct, key=_hardest_first)}
+        members: dict[Scheme, list[str]] = {scheme: [] for scheme in contents.distinct}
         if len(members) > 1:
             for name, scheme in contents.schemes.items():
                 members[replace(scheme, method="rtn")] += _targets(name) + _targets(contents.spellings.get(name, name))
-        groups = [
-            {
-                "targets": list(dict.fromkeys(names)) or ["Linear"],
-                "format": _LAYOUTS.get(scheme.name, _PACKED),
-                "weights": _arguments(scheme.grid, of_weights=True),
-                "input_activations": scheme.activations and _arguments(scheme.activations, of_weights=False),
-            }
-            for scheme, names in members.items()
-        ]
+        groups = [_group(scheme, list(dict.fromkeys(names)) or ["Linear"]) for scheme, names in members.items()]
         layouts = {group["format"] for group in groups}
+        named = {f"group_{number}": group for number, group in enumerate(groups)}
+        if sum(group["format"] == _PACKED for group in groups) > 1:
+            # With `dequantize=True`, transformers unpacks all linears by the first group, and gives wrong weights where
+            # their bits differ. A first group that matches nothing and has another layout makes it raise instead.
+            named = {"_do_not_pass_dequantize_true": _group(make_scheme("w8a8"), ["re:(?!)"])} | named
         config = {
             "quant_method": self.name,
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "config_groups": named,
             # Engines ask about each expert's projections, also where the checkpoint has them stacked.
-            "ignore": [*contents.left, *(rf"re:{re.escape(name)}\." for name in contents.left if name.endswith("experts"))],
+            "ignore": [
+                *contents.left,
+                *(rf"re:{re.escape(name)}\." for name in contents.left if name.endswith("experts")),
+            ],
         }
         if contents.kv_cache:
             config["kv_cache_scheme"] = _arguments(Fp8Grid(WHOLE, height=WHOLE), of_weights=False)
@@ -145,12 +145,13 @@ class CompressedTensors(Format):
         return {} if not ignored and any(target == "Linear" or _matches(target, name) for target in targets) else None
 
 
-def _hardest_first(scheme: Scheme) -> tuple[float, bool]:
-    """With `dequantize=True`, transformers unpacks every linear by the first group.
-
-    It raises if that asks for more bits or tensors than a linear has, but gives wrong weights if it asks for fewer.
-    """
-    return -scheme.bits, not scheme.asymmetric
+def _group(scheme: Scheme, targets: list[str]) -> Json:
+    return {
+        "targets": targets,
+        "format": _LAYOUTS.get(scheme.name, _PACKED),
+        "weights": _arguments(scheme.grid, of_weights=True),
+        "input_activations": scheme.activations and _arguments(scheme.activations, of_weights=False),
+    }
 
 
 def _arguments(grid: Grid, *, of_weights: bool) -> Json:
