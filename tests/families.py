@@ -31,7 +31,7 @@ _TEXT = {
         "position_embedding_type": "rope",
         "mamba_d_head": 128,
     },
-    "llama4_text": {"num_experts_per_tok": 1},
+    "llama4_text": {"num_experts_per_tok": 1, "attention_chunk_size": 128},
     "qwen2_5_vl_text": {"rope_parameters": _MROPE},
     "qwen3_vl_text": {"rope_parameters": _MROPE},
     "qwen3_vl_moe_text": {"rope_parameters": _MROPE, "norm_topk_prob": True, "moe_intermediate_size": 512},
