@@ -2,16 +2,22 @@ import itertools
 import os
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from tiny import make_tokenizer, save_model, token_rows
+from tiny import TEMPLATE, make_tokenizer, save_model, token_rows
 
 import bitpress
+from bitpress import Options
+from bitpress.calibration import prepare
+from bitpress.calibration.sources import find_sources
+from bitpress.checkpoint.location import locate
 from bitpress.commands import quantize
 from bitpress.costs.memory import budget_for
 from bitpress.devices import using_threads
+from bitpress.progress import Progress
 from bitpress.run.target import Target
 
 transformers.logging.disable_progress_bar()
@@ -103,3 +109,21 @@ def squeeze(monkeypatch):
 def python_with():
     """The interpreter named by an environment variable, for checks against software that we do not depend on."""
     return lambda variable: os.environ.get(variable) or pytest.skip(f"{variable} is not set")
+
+
+@pytest.fixture
+def draw(tmp_path):
+    """Prepares calibration data for a model that is only a tokenizer, and shows the rows as text too."""
+
+    def draw(data, template=TEMPLATE, context=4096, vocabulary=512, **options):
+        tokenizer, chosen, progress = make_tokenizer(template), Options(data=data, **options), Progress("error")
+        tokenizer.save_pretrained(folder := tmp_path / f"tokenizer{hash(template)}")
+        source = SimpleNamespace(location=locate(folder, None))
+        model = SimpleNamespace(source=source, context=context, vocabulary=vocabulary, head=True)
+        found = prepare(find_sources(chosen), model, chosen, progress)
+        ids = [row.ids for row in found.rows]
+        return SimpleNamespace(
+            ids=ids, texts=[tokenizer.decode(row) for row in ids], use=found.use(), notes=progress.notes
+        )
+
+    return draw

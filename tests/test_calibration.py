@@ -1,53 +1,24 @@
 import csv
 import gzip
 import json
-from types import SimpleNamespace
 
 import pyarrow.parquet
 import pytest
 import torch
 import transformers
-from tiny import make_tokenizer, token_rows, weight_bytes
+from tiny import TEMPLATE, jsonl, make_tokenizer, token_rows, weight_bytes
 
 from bitpress import BitpressError, Options
-from bitpress.calibration import Calibration, files, prepare
+from bitpress.calibration import Calibration, files
 from bitpress.calibration.generate import answer
-from bitpress.calibration.sources import find_sources
 from bitpress.calibration.tokens import Tokens
 from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
 from bitpress.model.skeleton import Skeleton
 from bitpress.progress import Progress
 
-TEMPLATE = (
-    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}[{{ m.role }}]"
-    "{{ m.content or '' }}{% for c in m.tool_calls or [] %}{{ c.function.arguments.a }}{% endfor %}{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
-)
 TEXTS = [f'Row {number}, "quoted"; über\nand a second line' + "!" * number for number in range(30)]
 HELLO = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
-
-
-@pytest.fixture
-def draw(tmp_path):
-    """Prepares calibration data for a model that is only a tokenizer, and shows the rows as text too."""
-
-    def draw(data, template=TEMPLATE, context=4096, **options):
-        tokenizer, chosen, progress = make_tokenizer(template), Options(data=data, **options), Progress("error")
-        tokenizer.save_pretrained(folder := tmp_path / f"tokenizer{hash(template)}")
-        model = SimpleNamespace(source=SimpleNamespace(location=locate(folder, None)), context=context, vocabulary=512)
-        found = prepare(find_sources(chosen), model, chosen, progress)
-        ids = [row.ids for row in found.rows]
-        return SimpleNamespace(
-            ids=ids, texts=[tokenizer.decode(row) for row in ids], use=found.use(), notes=progress.notes
-        )
-
-    return draw
-
-
-def jsonl(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 @pytest.mark.parametrize(

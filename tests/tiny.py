@@ -31,6 +31,11 @@ _SIZES = {
     1: "first_k_dense_replace n_group topk_group n_groups mamba_n_groups bos_token_id",
     0: "pad_token_id num_kv_shared_layers",
 }
+TEMPLATE = (
+    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}[{{ m.role }}]"
+    "{{ m.content or '' }}{% for c in m.tool_calls or [] %}{{ c.function.arguments.a }}{% endfor %}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _FILLED = ("head_dim", "num_key_value_heads", "num_experts", "n_routed_experts", "num_experts_per_tok")
 _SPECIAL = {
@@ -161,3 +166,8 @@ def edit_tensors(folder, change):
     change(tensors := {name: tensor.clone() for name, tensor in read_tensors(folder).items()})
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+
+
+def jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -7,43 +7,34 @@ import re
 from collections.abc import Mapping
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from .checkpoint import rescaling
-from .checkpoint.location import Location, NoWeights, read_json
+from .checkpoint.location import ADAPTER_CONFIG, Location, read_json
 from .checkpoint.output import MANIFEST
 from .checkpoint.rescaling import Rescaling
-from .checkpoint.source import unpickle
+from .checkpoint.source import read_adapter
 from .errors import BitpressError, listing
 from .formats import FORMATS
 from .model.linears import Linear
 from .schemes import make_scheme
 from .verdict.decoded import Decoded
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _LORA = re.compile(r"(.+?)(?:\.base_layer)*\.lora_(A\.weight|B\.weight|B\.bias)")
 _UNCHANGED = Rescaling(None, None)
 
 
-def read_adapter(adapter: Location) -> dict[str, Tensor]:
-    if not (adapter.folder / CONFIG).is_file():
-        raise BitpressError(f"{adapter.name} has no {CONFIG}. Give a PEFT adapter, and the checkpoint after --for.")
-    if (kind := read_json(adapter.folder / CONFIG).get("peft_type")) != "LORA":
+def read_lora(adapter: Location) -> dict[str, Tensor]:
+    if not (adapter.folder / ADAPTER_CONFIG).is_file():
         raise BitpressError(
-            f"{adapter.name} is a {kind} adapter, and only LoRA can be rewritten. Merge it, then quantize."
+            f"{adapter.name} has no {ADAPTER_CONFIG}. Give a PEFT adapter, and the checkpoint after --for."
         )
-    for name in (WEIGHTS, "adapter_model.bin"):
-        try:
-            adapter.fetch([path := adapter.folder / name])
-            return load_file(path) if name == WEIGHTS else unpickle(path)
-        except NoWeights:
-            continue
-        except SafetensorError as error:
-            raise BitpressError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
-    raise BitpressError(f"{adapter.name} has no {WEIGHTS}.")
+    if (kind := read_json(adapter.folder / ADAPTER_CONFIG).get("peft_type")) != "LORA":
+        raise BitpressError(
+            f"{adapter.name} is a {kind} adapter, and only LoRA can be rewritten. To merge it, quantize its folder."
+        )
+    return read_adapter(adapter)
 
 
 def rescaled_in(checkpoint: Location) -> dict[str, Rescaling] | None:

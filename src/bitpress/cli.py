@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from importlib import import_module
 from typing import Annotated, Any, Literal
@@ -19,6 +19,7 @@ import typer
 from typer.core import TyperCommand
 
 from . import __version__, summaries
+from .display import say
 from .errors import BitpressError, OptionError, QualityError
 from .launcher import launch
 from .options import CHECK_OPTIONS, CONVERT_OPTIONS, EVAL_OPTIONS, FormatName, Options, flag
@@ -200,7 +201,7 @@ def _call(function: str, context: typer.Context, options: dict[str, Any], *args:
 def _print(found: Any, summary: Callable[[Any], str], as_json: bool) -> list[Any]:
     results = found if isinstance(found, list) else [found]
     for result in results:
-        print(json.dumps(result.to_dict()) if as_json else summary(result))
+        say(json.dumps(result.to_dict()) if as_json else summary(result), sys.stdout)
     return results
 
 
@@ -215,9 +216,9 @@ def _reporting(options: dict[str, Any]) -> Iterator[None]:
             raise
         message = "Interrupted. The same quantize command carries on from there." if stopped else str(error)
         if options["progress"] == "json":
-            print(json.dumps({"event": "error", "message": message}), file=sys.stderr)
+            say(json.dumps({"event": "error", "message": message}), sys.stderr)
         else:
-            print(message if stopped else f"Error: {message}", file=sys.stderr)
+            say(message if stopped else f"Error: {message}", sys.stderr)
         raise typer.Exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))) from None
 
 
@@ -237,6 +238,7 @@ def main() -> None:
         app(prog_name="bitpress")
     except SystemExit as done:
         # Everything is on disk by now, and taking torch apart object by object would cost most of a second.
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(BrokenPipeError):
+                stream.flush()
         os._exit(int(done.code or 0))

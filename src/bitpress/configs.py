@@ -38,6 +38,9 @@ def write_configs(
     if "_name_or_path" in config and not source.location.commit:
         config["_name_or_path"] = source.location.name
     config["quantization_config"] = format.config(contents)
+    if format.name == "compressed-tensors" and (source.location.folder / "modules.json").exists():
+        # sentence-transformers calls the model past the hook that would unpack it. Engines ignore this entry.
+        config["quantization_config"]["dequantize"] = True
     if reason := refusal("transformers", format.name, contents, Serving()):
         config[GUARD] = (
             f"bitpress set this entry on purpose, as transformers does not load {reason}. "

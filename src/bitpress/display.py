@@ -2,8 +2,9 @@
 
 import json
 import sys
+from contextlib import suppress
 from datetime import timedelta
-from typing import Self
+from typing import Self, TextIO
 
 import rich.progress
 from rich.console import Console
@@ -13,11 +14,17 @@ from .options import Event
 SECONDS_BETWEEN_LINES = 5
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Nobody is reading any more, which is no reason to stop a run."""
+        self.quiet = True
+
+
 class Terminal:
     def __init__(self, log_level: str) -> None:
         self._informs, self._warns = log_level in ("debug", "info"), log_level != "error"
         self._interval, self._last_line = 0 if log_level == "debug" else SECONDS_BETWEEN_LINES, 0.0
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -69,7 +76,12 @@ class Terminal:
 
 
 def print_json(event: Event) -> None:
-    print(json.dumps(event), file=sys.stderr, flush=True)
+    say(json.dumps(event), sys.stderr)
+
+
+def say(text: str, stream: TextIO) -> None:
+    with suppress(BrokenPipeError):
+        print(text, file=stream, flush=True)
 
 
 def duration(seconds: float) -> str:

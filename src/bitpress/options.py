@@ -1,5 +1,6 @@
 """Every option of a run, declared once. The command's flags and the Python keywords both come from here."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -32,11 +33,11 @@ Listener = Callable[[Event], object]
 # What the other commands take of `Options`.
 _EVERYWHERE = ("revision", "progress", "log_level")
 CONVERT_OPTIONS = ("max_shard_size", "overwrite", "trust_remote_code", *_EVERYWHERE)
-CHECK_OPTIONS = ("engine", "gpu", "tp", "ep", "trust_remote_code", *_EVERYWHERE)
+CHECK_OPTIONS = ("engine", "gpu", "tp", "ep", "base", "trust_remote_code", *_EVERYWHERE)
 LOAD_OPTIONS = ("device", "dtype", "trust_remote_code", *_EVERYWHERE)
 EVAL_OPTIONS = (
     *("data", "data_field", "data_lines", "no_special_tokens", "samples", "seq_len", "seed", "tokenizer", "max_kl"),
-    *("device", "dtype", "max_memory", "max_gpu_memory", "trust_remote_code", *_EVERYWHERE),
+    *("device", "dtype", "max_memory", "max_gpu_memory", "base", "trust_remote_code", *_EVERYWHERE),
 )
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
@@ -107,7 +108,8 @@ class Options:
     alpha: float | None = _option(
         None,
         "Scheme",
-        "The strength of smoothing, from 0 to 1. Default: searched for each linear. Without --method, it turns smoothing on.",
+        "The strength of smoothing, from 0 to 1. Default: searched for each linear. "
+        "Without --method, it turns smoothing on.",
         metavar="A",
         least=0,
     )
@@ -132,8 +134,8 @@ class Options:
     data: StrPath | Iterable[Any] | None = _option(
         None,
         "Calibration",
-        "A text, JSONL, JSON, CSV or Parquet file, or a dataset as NAME:CONFIG:SPLIT@REVISION. Repeatable. "
-        "Default: a built-in mix.",
+        "A text, JSONL, JSON, CSV or Parquet file, a folder or a quoted glob of them, or a dataset as "
+        "NAME:CONFIG:SPLIT@REVISION. Repeatable. Default: a built-in mix.",
         metavar="SOURCE",
         flag_type=list[str],
         recipe=False,  # recorded by base name and hash instead
@@ -165,7 +167,9 @@ class Options:
     engine: EngineName | None = _option(
         None, "Serving", "The engine that has to load the output. The format and group size are chosen to suit it."
     )
-    gpu: str | None = _option(None, "Serving", "The GPU that it will run on, such as H100 or sm89.", metavar="G")
+    gpu: str | None = _option(
+        None, "Serving", "The GPU that it will run on, such as H100 or sm89, or cpu.", metavar="G"
+    )
     tp: int | None = _option(None, "Serving", "Its tensor-parallel size.", metavar="N", least=1)
     ep: int | None = _option(None, "Serving", "Its expert-parallel size.", metavar="N", least=1)
 
@@ -202,6 +206,14 @@ class Options:
     )
     max_shard_size: str | int = _option("5GB", "Run", "The largest weight file.", metavar="SIZE", flag_type=str)
     revision: str | None = _option(None, "Run", "A branch, tag or commit of a hub model.", metavar="R")
+    base: StrPath | None = _option(
+        None,
+        "Run",
+        "If the model is a PEFT adapter, what to merge it into. Default: the model that the adapter names.",
+        metavar="MODEL",
+        flag_type=str,
+        recipe=False,  # it is part of the source
+    )
     trust_remote_code: bool = _option(False, "Run", "Run the Python code that comes with the model.", recipe=False)
     dump: StrPath | None = _option(
         None,
@@ -224,6 +236,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for option in fields(self):
+            if isinstance(value := getattr(self, option.name), str) and _choices(option.type):
+                object.__setattr__(self, option.name, value.strip().lower())
             _check(option.name, getattr(self, option.name), option.type, option.metadata["least"])
         for name in ("skip", "only"):
             object.__setattr__(self, name, texts(name, getattr(self, name) or ()))
@@ -232,6 +246,8 @@ class Options:
                 raise OptionError(
                     f"--scheme is {scheme!r}; choose one of {', '.join(SCHEMES)} (1 to 8 codebooks of 2 to 16 bits)."
                 )
+        if self.seed >= 2**63:
+            raise OptionError(f"--seed is {self.seed}; it must be below 2**63.")
         if self.alpha is not None and self.alpha > 1:
             raise OptionError(f"--alpha is {self.alpha}; it must be from 0 to 1.")
         if self.beam not in (1, 2, 4, 8, 16, 32, 64):
@@ -274,6 +290,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def expanded(path: StrPath) -> Path:
+    """With `~` as the home folder. One that names no user stays as it is, as in a shell."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises)
+
+
 def public_name(source: StrPath) -> str:
     """A hub id as it is; a local path by its last part alone, as the rest is nobody else's business."""
     text = os.fspath(source)
@@ -298,6 +319,11 @@ def texts(name: str, value: Any) -> tuple[str, ...]:
     return found
 
 
+def _choices(kind: Any) -> tuple[str, ...]:
+    """Those of a `Literal`, which may be optional."""
+    return next((get_args(one) for one in (kind, *get_args(kind)) if get_origin(one) is Literal), ())
+
+
 def _check(name: str, value: Any, kind: Any, least: float | None) -> None:
     if len(choices := get_args(kind)) == 2 and choices[1] is type(None):
         if value is None:
@@ -305,6 +331,8 @@ def _check(name: str, value: Any, kind: Any, least: float | None) -> None:
         kind = choices[0]
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise OptionError(f"{flag(name)} is {value!r}; choose one of {', '.join(get_args(kind))}.")
+    if isinstance(value, float) and not math.isfinite(value) and name != "max_kl":
+        raise OptionError(f"{flag(name)} is {value}; it must be a finite number.")
     wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}.get(kind)
     if wanted and not isinstance(value, float | int if kind is float else kind):
         raise OptionError(f"{flag(name)} is {value!r}; it must be {wanted}.")

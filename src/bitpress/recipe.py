@@ -11,7 +11,7 @@ import torch
 
 from .errors import OptionError, listing
 from .formats import FORMATS, Format, holding
-from .options import SCHEMES, Options, StrPath, family, texts
+from .options import SCHEMES, Options, StrPath, expanded, family, texts
 from .schemes import Scheme, make_scheme
 
 FILE = "recipe.toml"
@@ -109,9 +109,9 @@ def write(folder: Path, recipe: Recipe, data: Sequence[str]) -> None:
 
 def _read(path: StrPath) -> dict[str, Any]:
     try:
-        if Path(path).expanduser().stat().st_size > MOST_BYTES:
+        if expanded(path).stat().st_size > MOST_BYTES:
             raise ValueError(f"it is larger than {MOST_BYTES:,} bytes")
-        values = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        values = tomllib.loads(expanded(path).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise OptionError(f"--recipe {path} cannot be read as TOML in UTF-8: {error}.") from None
     # A recipe may come with somebody else's model, so it has no say in what runs or is overwritten here.

@@ -1,11 +1,24 @@
 """What the commands tell their caller."""
 
+import math
+import shlex
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 NOT_CHECKED = "not checked"
 """Said of an engine that no rule is against, but whose loader has not been tried on such an output."""
+
+HeadKind = Literal["language model", "reward", "classifier", "embedding"]
+_CHOICES = {"language model": "next token", "reward": "better text", "classifier": "label", "embedding": "nearest text"}
+# Up to each KL divergence, what a user can expect. These are rules of thumb.
+_GRADES = {
+    0.01: "as good as the source for nearly any use",
+    0.05: "close to the source; a small loss may show on hard tasks",
+    0.2: "a little worse than the source; try it on your own task before you rely on it",
+    0.6: "clearly worse than the source; more bits, or --effort best, would help",
+    math.inf: "much worse than the source, and hardly fit for use; use more bits",
+}
 
 
 @dataclass(frozen=True)
@@ -25,11 +38,15 @@ class Verdict:
     """A checkpoint against its source, on text that it was not calibrated on."""
 
     kl: float
-    """The mean divergence of its next-token distribution from the source's, in nats."""
+    """The mean divergence from the source's distribution, in nats: over the next token, or the choices of `head`."""
     top1_agreement: float
-    """How often the likeliest token is the same, from 0 to 1."""
-    perplexity: float
-    source_perplexity: float
+    """How often the likeliest is the same, from 0 to 1."""
+    perplexity: float | None
+    source_perplexity: float | None
+    """Both are None for a model that writes no text."""
+    head: HeadKind = "language model"
+    output_error: float | None = None
+    """For a model that writes no text: the error of its outputs, relative to how much the source's vary."""
     tokens: int
     data: str
     max_kl: float
@@ -38,12 +55,29 @@ class Verdict:
     layer_errors: list[float]
     """The relative error of each layer's output, when it is given the source's input."""
 
+    @property
+    def grade(self) -> str:
+        """In words to act on."""
+        if not self.passed:
+            return f"FAILED, as {self.failure}"
+        # Half the squared relative error is the divergence of two normal distributions.
+        divergence = self.kl if self.output_error is None else max(self.kl, self.output_error**2 / 2)
+        return next(words for most, words in _GRADES.items() if divergence <= most)
+
+    @property
+    def failure(self) -> str:
+        if self.kl > self.max_kl:
+            return f"its KL divergence of {self.kl:.3g} is above the limit of {self.max_kl:g}"
+        return f"its outputs are {self.output_error:.0%} off the source's"
+
     def __str__(self) -> str:
+        if self.perplexity is None:
+            change = f"its outputs are {self.output_error:.1%} off"
+        else:
+            change = f"its perplexity is {self.perplexity:,.2f} against {self.source_perplexity:,.2f}"
         return (
-            f"KL {self.kl:.4f} ({'within' if self.passed else 'ABOVE'} the limit of {self.max_kl:g}), top-1 agreement "
-            f"{self.top1_agreement:.1%}, perplexity {self.perplexity:,.2f} against the source's "
-            f"{self.source_perplexity:,.2f}, on {self.tokens:,} tokens of {self.data}. "
-            f"Worst layers: {', '.join(map(str, self.worst_layers))}."
+            f"It agrees with the source on the {_CHOICES[self.head]} {self.top1_agreement:.1%} of the time, and "
+            f"{change} (KL {self.kl:.4f}, on {self.tokens:,} tokens of {self.data})."
         )
 
 
@@ -85,6 +119,12 @@ class Result(Outcome):
     data: DataUse | None
     engines: dict[str, str | None]
     """The engines that read the format: None where it loads, `"not checked"`, or what keeps one from it."""
+    source_bytes: int = 0
+    """Of the source's weights."""
+    auto_class: str = "AutoModelForCausalLM"
+    """That loads it in transformers."""
+    server: list[str] = field(default_factory=list)
+    """The command that serves it, with MODEL for its folder. Empty if no engine is known to."""
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
     """What the run chose or warned of."""
@@ -92,6 +132,14 @@ class Result(Outcome):
     """True when `out` already held this very output, so nothing was done."""
     resumed_layers: int = 0
     """Those that an earlier, interrupted run had finished."""
+
+    def serving(self, model: str) -> str:
+        return shlex.join(model if word == "MODEL" else word for word in self.server)
+
+    def loading(self, model: str) -> str:
+        """A Python expression that gives the model."""
+        stock = any(name.startswith("transformers") and why is None for name, why in self.engines.items())
+        return f"transformers.{self.auto_class}.from_pretrained({model!r})" if stock else f"bitpress.load({model!r})"
 
     def held_to(self, max_kl: float | None) -> Self:
         """Judged by another limit than the one that it was made with."""
@@ -190,7 +238,7 @@ class Forecast(Outcome):
 
 @dataclass(frozen=True)
 class Evaluation:
-    source_perplexity: float
+    source_perplexity: float | None
     tokens: int
     data: str
     checkpoints: dict[str, Verdict]

@@ -1,27 +1,35 @@
 """What each command prints on stdout, for people."""
 
+import shlex
+from collections.abc import Container
+
 from .display import duration, size
 from .errors import listing
 from .result import Audit, Converted, Evaluation, Forecast, Outcome, Result, Rewritten
 
 MOST_FAULTS = 40
+_ALWAYS_LEFT = ("embedding", "output head", "router")  # so they need no line at the end of a run
 
 
 def of_result(result: Result) -> str:
+    sizes = f"{size(result.source_bytes)} became {size(result.size_bytes)} ({_kind(result)})"
     if result.reused:
-        return f"{result.out} already holds this output; nothing to do."
-    lines = [f"Wrote {result.out}: {size(result.size_bytes)} in {result.seconds:.1f} s ({_kind(result)})."]
-    lines += _coverage(result, "Quantized")
-    if data := result.data:
-        lines.append(
-            f"Calibrated on {data.tokens:,} tokens in {data.rows:,} rows "
-            f"({data.rows_cut:,} cut, {data.rows_skipped:,} skipped)."
-        )
-    if result.verdict:
-        lines.append(f"Verdict: {result.verdict}")
-    elif worst := list(result.worst_linears.items())[:3]:
-        lines.append(f"Largest errors: {', '.join(f'{name} {error:.1%}' for name, error in worst)}.")
-    return "\n".join(lines)
+        lines = [f"{result.out} already holds this output; nothing to do. {sizes}."]
+    else:
+        lines = [f"Wrote {result.out} in {result.seconds:.1f} s: {sizes}."]
+    data = result.data and (
+        f" Calibrated on {result.data.tokens:,} tokens in {result.data.rows:,} rows "
+        f"({result.data.rows_cut:,} cut, {result.data.rows_skipped:,} skipped)."
+    )
+    quantized, *left = _coverage(result, "Quantized", _ALWAYS_LEFT)
+    lines += [quantized + (data or ""), *left, ""]
+    if verdict := result.verdict:
+        rows = [("Quality", f"{verdict.grade[0].upper()}{verdict.grade[1:]}."), ("", str(verdict))]
+    else:
+        rows = [("Quality", f"Not measured. To do so: bitpress eval SOURCE {shlex.quote(str(result.out))}")]
+    rows += [("Serve", result.serving(str(result.out)))] if result.server else []
+    rows += [("In Python", result.loading(str(result.out))), ("Report", str(result.out / "bitpress_report.html"))]
+    return "\n".join(lines + [f"{name:<11}{text}" for name, text in rows])
 
 
 def of_forecast(forecast: Forecast) -> str:
@@ -54,13 +62,13 @@ def of_forecast(forecast: Forecast) -> str:
 
 
 def of_evaluation(evaluation: Evaluation) -> str:
-    rows = [
-        ("", "KL", "Top-1", "Perplexity", "Worst layers", ""),
-        ("source", "", "", f"{evaluation.source_perplexity:,.3f}", "", ""),
-    ]
+    writes = evaluation.source_perplexity is not None
+    rows = [("", "KL", "Top-1", "Perplexity" if writes else "Output error", "Worst layers", "")]
+    rows += [("source", "", "", f"{evaluation.source_perplexity:,.3f}", "", "")] if writes else []
     for name, one in evaluation.checkpoints.items():
-        worst, failure = ", ".join(map(str, one.worst_layers)), "" if one.passed else f"FAILED: KL above {one.max_kl:g}"
-        rows.append((name, f"{one.kl:.4f}", f"{one.top1_agreement:.1%}", f"{one.perplexity:,.3f}", worst, failure))
+        own = f"{one.perplexity:,.3f}" if writes else f"{one.output_error:.1%}"
+        worst, failure = ", ".join(map(str, one.worst_layers)), "" if one.passed else one.grade
+        rows.append((name, f"{one.kl:.4f}", f"{one.top1_agreement:.1%}", own, worst, failure))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
     return "\n".join([f"On {evaluation.tokens:,} tokens of {evaluation.data}:", *table])
@@ -89,9 +97,9 @@ def _kind(outcome: Outcome) -> str:
     return f"{outcome.scheme}, {outcome.grain}, by {outcome.method}, in the {outcome.format} format"
 
 
-def _coverage(outcome: Outcome, verb: str) -> list[str]:
+def _coverage(outcome: Outcome, verb: str, unsaid: Container[str] = ()) -> list[str]:
     return [
         f"{verb} {outcome.linears:,} linears, {outcome.quantized_share:.1%} of the weights, "
         f"at {outcome.bits_per_weight:.2f} bits each.",
-        *(f"Left ({reason}): {listing(names, 4)}" for reason, names in outcome.left.items()),
+        *(f"Left ({reason}): {listing(names, 4)}" for reason, names in outcome.left.items() if reason not in unsaid),
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import filter as matching
 
-from ..checkpoint.location import Location, read_json
+from ..checkpoint.location import Location, module_folders, read_json
 from ..checkpoint.output import MANIFEST
 from ..checkpoint.side_files import side_files
 from ..result import Finding
@@ -29,6 +29,9 @@ def lost_files(checkpoint: Location, source: Location | None) -> Iterator[Findin
         had = [name for pattern in patterns for name in matching(before, pattern)]
         if had and not any(matching(own, pattern) for pattern in patterns):
             yield Finding(had[0], f"is missing, and with it the {need}. Copy it from the source.")
+    inside = tuple(f"{path}/" for path in module_folders(checkpoint.folder))
+    for name in sorted({name for name in before if name.startswith(inside) or name == "modules.json"} - {*own}):
+        yield Finding(name, "is missing, and sentence-transformers needs it. Copy it from the source.")
     for target in (read_json(checkpoint.folder / "config.json").get("auto_map") or {}).values():
         if isinstance(target, str) and "--" not in target and (code := f"{target.partition('.')[0]}.py") not in own:
             yield Finding(code, "is missing, though config.json names it. Copy it from the source.")

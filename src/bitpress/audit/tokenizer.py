@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..calibration.rows import BadRow, Chat
+from ..calibration.messages import BadRow
+from ..calibration.rows import Chat
 from ..calibration.sources import reserve
 from ..calibration.tokens import Encoder, NoTokenizer
 from ..checkpoint.location import Location

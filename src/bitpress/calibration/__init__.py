@@ -68,6 +68,8 @@ def prepare(
 ) -> Calibration:
     if not sources:
         return Calibration()
+    if options.generate and skeleton.head is None:
+        raise OptionError("--generate needs a language model, and this one writes no text. Leave it out.")
     context = skeleton.context and skeleton.context - options.generate
     if context is not None and context < 1:
         raise OptionError(f"--generate {options.generate} leaves no room in the model's context of {skeleton.context}.")

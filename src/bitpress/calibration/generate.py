@@ -4,6 +4,7 @@ This is the one step that needs the whole model. transformers runs it, and offlo
 """
 
 import tempfile
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ import transformers
 
 from ..devices import total_memory
 from ..errors import BitpressError, gist
-from ..model.skeleton import Skeleton, auto_class, without_progress_bars
+from ..model.building import auto_class, read_config
+from ..model.skeleton import Skeleton, without_progress_bars
 from ..options import Options
 from ..progress import Progress
 
@@ -57,16 +59,21 @@ def answer(
 
 def _load(skeleton: Skeleton, options: Options, **placement: Any) -> Any:
     """Without `use_kernels=False`, transformers would fetch code from the hub and run it."""
-    source = skeleton.source
+    source, auto = skeleton.source, auto_class(skeleton.source, skeleton.model.config)
+    keywords = {"dtype": skeleton.dtype, "use_kernels": False, **placement}
     try:
         with without_progress_bars():
-            return auto_class(source, skeleton.model.config).from_pretrained(
-                source.location.folder,
-                dtype=skeleton.dtype,
-                trust_remote_code=options.trust_remote_code,
-                use_kernels=False,
-                **placement,
+            if source.lies_as_read:
+                return auto.from_pretrained(
+                    source.location.folder, trust_remote_code=options.trust_remote_code, **keywords
+                )
+            config = read_config(source, options.trust_remote_code)
+            model = type(skeleton.model).from_pretrained(
+                None, config=config, state_dict=source.read(source.specs), **keywords
             )
+            with suppress(OSError):  # it may have none
+                model.generation_config = transformers.GenerationConfig.from_pretrained(source.location.folder)
+            return model
     except Exception as error:  # the model's own code can fail in any way
         raise BitpressError(
             f"transformers cannot load the model for --generate ({gist(error)}). Leave that out."

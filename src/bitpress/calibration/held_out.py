@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ..errors import BitpressError, OptionError
-from .rows import BadRow, interpret
+from .messages import BadRow
+from .rows import interpret
 from .sources import DataSource, reserve
 from .tokens import Encoder, NoTokenizer, Tokens
 

@@ -2,13 +2,15 @@
 
 import heapq
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from ..errors import BitpressError
+from ..errors import BitpressError, listing
 from ..options import Options
 from ..progress import Progress
-from .rows import BadRow, Chat, Row, interpret
+from .messages import BadRow
+from .rows import Chat, Row, interpret, unread
 from .sources import DataSource
 from .tokens import Encoder, Tokens
 
@@ -20,43 +22,69 @@ HOPELESS = 1000  # so many bad rows before the first good one, and the rest of t
 PASSAGE_CHARACTERS_PER_TOKEN = 6  # more than text has, so that a passage fills a row
 
 
+class Drawn(NamedTuple):
+    where: str
+    row: Row
+    value: Any
+    """As the source has it."""
+
+
 class Sampler:
     def __init__(self, source: DataSource, encoder: Encoder, options: Options, progress: Progress) -> None:
         self._source, self._encoder, self._options, self._progress = source, encoder, options, progress
         self._random = random.Random(options.seed)
-        self._seen = self._empty = self._bad = 0
+        self._seen = self._empty = self._bad = self._tried = self._refused = 0
         self._last_is_bad = False
-        self._first_problem = ""
+        self._first_problem = self._first_refusal = ""
 
     @property
     def skipped(self) -> int:
-        return self._empty + self._bad
+        return self._empty + self._bad + self._refused
 
     def draw(self) -> Iterator[Tokens]:
         """Rows in a random order. The source is read now, but rows are tokenized only as they are taken."""
+        if self._source.left_out:
+            self._progress.warn(f"Of {self._source.label}, these are not read: {listing(self._source.left_out, 4)}.")
         if self._source.running:
             return self._windows(_passages((text for _, text in self._source.records()), self._passage_length()))
         if self._source.kind == "built-in":
-            rows = [row for _, row in self._rows()]
+            rows = [row for _, row, _ in self._rows()]
             self._random.shuffle(rows)
             texts = (
                 self._encoder.render(row) if isinstance(row, Chat) else str(row) for row in rows if self._fits(row)
             )
             return self._windows(_passages((text + "\n\n" for text in texts), self._passage_length()))
         spare = self._options.samples // 10 + 1  # for rows that prove bad only when they are tokenized
-        chosen = [item for _, item in self._reservoir(self._rows(), self._options.samples + spare + UNUSED)]
+        chosen = [Drawn(*item) for _, item in self._reservoir(self._rows(), self._options.samples + spare + UNUSED)]
         self._check()
         if not chosen:
             raise self._no_rows()
-        if any(isinstance(row, Chat) for _, row in chosen) and not self._encoder.has_template:
-            self._progress.warn("The model has no chat template, so the messages of a row are joined as plain text.")
+        self._warn_of_losses(chosen[: self._options.samples])
         return self._encoded(chosen, spare)
 
     def finish(self) -> None:
         if self._bad:
             self._progress.warn(f"Skipped {self._bad:,} of {self._seen:,} rows. The first: {self._first_problem}.")
+        if self._refused:
+            self._progress.warn(
+                f"Skipped {self._refused:,} of the {self._tried:,} rows drawn. The first: {self._first_refusal}."
+            )
 
-    def _rows(self) -> Iterator[tuple[str, Row]]:
+    def _warn_of_losses(self, chosen: list[Drawn]) -> None:
+        chats, warn = [one.row for one in chosen if isinstance(one.row, Chat)], self._progress.warn
+        of_rows = f"of the {len(chosen):,} rows drawn from {self._source.label}"
+        if chats and not self._encoder.has_template:
+            warn("The model has no chat template, so the messages of a row are joined as plain text.")
+        if with_media := sum(chat.has_media for chat in chats):
+            warn(f"{with_media:,} {of_rows} have images, audio or files. Only their text is used.")
+        keys = Counter(key for one in chosen if not self._options.data_field for key in unread(one.value, one.row))
+        if keys:
+            warn(
+                f"{keys.most_common(1)[0][1]:,} {of_rows} have long text that is not read, under "
+                f"{listing(sorted(keys), 4)}. If the model sees it in use, move it into `messages`."
+            )
+
+    def _rows(self) -> Iterator[tuple[str, Row, Any]]:
         for where, value in self._source.records():
             self._seen += 1
             if not self._seen % 1024:
@@ -65,27 +93,36 @@ class Sampler:
             try:
                 row = interpret(value, self._options.data_field if self._source.kind != "built-in" else None)
             except BadRow as problem:
-                self._skip(where, problem)
-                self._last_is_bad = True
+                self._bad, self._last_is_bad = self._bad + 1, True
+                self._first_problem = self._first_problem or f"{self._source.label}, {where}: {problem}"
                 if self._bad == self._seen == HOPELESS:
                     self._check()
                 continue
             if row is None:
                 self._empty += 1
             else:
-                yield where, row
+                yield where, row, value
 
-    def _encoded(self, chosen: list[tuple[str, Row]], spare: int) -> Iterator[Tokens]:
-        failures = 0
-        for where, row in chosen:
-            try:
-                yield self._encoder.encode(row)
-            except BadRow as problem:
-                self._skip(where, problem)
-                failures += 1
-                if failures > spare or failures == len(chosen):
-                    raise BitpressError(f"{self._source.label}, {where}: {problem}. Too many rows fail so.") from None
-                self._check()
+    def _encoded(self, chosen: list[Drawn], spare: int) -> Iterator[Tokens]:
+        encoded = map(self._encode, chosen)
+        for tokens in encoded:
+            if tokens:
+                yield tokens
+            elif self._refused > min(spare, len(chosen) - 1, BAD_SHARE * self._seen - self._bad + self._last_is_bad):
+                list(encoded)  # to tell how many there are
+                raise BitpressError(
+                    f"{self._first_refusal}. {self._refused:,} of the {self._tried:,} rows drawn fail so. "
+                    "Mend them, or name another --tokenizer."
+                )
+
+    def _encode(self, drawn: Drawn) -> Tokens | None:
+        self._tried += 1
+        try:
+            return self._encoder.encode(drawn.row)
+        except BadRow as problem:
+            self._refused += 1
+            self._first_refusal = self._first_refusal or f"{self._source.label}, {drawn.where}: {problem}"
+            return None
 
     def _windows(self, passages: Iterable[str]) -> Iterator[Tokens]:
         in_order = [text for _, text in sorted(self._reservoir(passages, self._options.samples))]
@@ -115,10 +152,6 @@ class Sampler:
             return not isinstance(row, Chat) or bool(self._encoder.render(row))
         except BadRow:
             return False
-
-    def _skip(self, where: str, problem: BadRow) -> None:
-        self._bad += 1
-        self._first_problem = self._first_problem or f"{self._source.label}, {where}: {problem}"
 
     def _check(self) -> None:
         if self._bad - self._last_is_bad > BAD_SHARE * self._seen:

@@ -1,17 +1,18 @@
-"""What `--data` can name: files, datasets, Python iterables and the built-in mix."""
+"""What `--data` can name: files, globs, folders, datasets, Python iterables and the built-in mix."""
 
+import glob
 import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import BitpressError, OptionError, gist
-from ..options import Options, StrPath, public_name
-from . import files
+from ..options import Options, StrPath, expanded, public_name
+from . import files, folders
 from .files import Record
 
 _BUILTIN = Path(__file__).parent / "builtin"
@@ -36,12 +37,15 @@ class DataSource:
     records: Callable[[], Iterator[Record]]
     """Rows; or, for a running text, its pieces in order."""
     running: bool = False
-    path: Path | None = None
+    paths: Sequence[Path] = ()
+    """The file or the folder, or the files that a glob matches."""
+    left_out: Sequence[str] = ()
+    """Files among those that are not read."""
 
     def digest(self) -> str | None:
-        if self.path is None or not self.path.is_file():
+        if len(self.paths) != 1 or not self.paths[0].is_file():
             return None
-        with self.path.open("rb") as file:
+        with self.paths[0].open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -76,30 +80,36 @@ def _looks_like_a_source(item: object) -> bool:
 
 
 def _named(item: StrPath, options: Options) -> DataSource:
-    label, path = os.fspath(item), Path(item).expanduser()
+    label, path = os.fspath(item), expanded(item)
     if path.exists() and not path.is_dir():
         if not path.is_file():
             raise OptionError(f"--data {label} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        reader = files.reader_for(path, options.data_lines)
-        if options.data_field and reader is files.text_pieces and len(_listed(options.data)) == 1:
-            raise OptionError(f"--data-field names a key or a column, but {label} is plain text. Leave it out.")
-        records = partial(reader, path, options.data_field)
-        return DataSource("named", path.name, label, records, running=reader is files.text_pieces, path=path)
+        return _from_files(path.name, label, [path], options)
+    if re.search(r"[*?[]", label) and not path.exists():
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path takes no absolute one)
+        if not (found_files := [match for match in matches if match.is_file()]):
+            raise OptionError(f"--data {label} matches no file.")
+        return _from_files(path.name, label, found_files, options)
     if label in SHORT_NAMES and not path.exists():
         arguments, running = SHORT_NAMES[label]
         return DataSource("named", label, label, partial(_dataset_records, label, arguments, running), running)
 
     found = _DATASET.fullmatch(label)
     name = label if path.is_dir() or not found else found["name"]
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     on_hub = (
         re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not files.has_data_suffix(folder) and not folder.parent.is_dir()
     )
     if not (name and folder.is_dir()) and not on_hub:
         raise OptionError(
-            f"--data {label}: no such file. Give a file, a dataset folder, owner/dataset, wikitext2 or c4."
+            f"--data {label}: no such file. Give a file, a glob, a folder, owner/dataset, wikitext2 or c4."
         )
     parts = found.groupdict() if found and name != label else {}
+    public = public_name(name) + label.removeprefix(name)
+    if folder.is_dir() and not (parts.get("config") or parts.get("revision") or folders.has_configs(folder)):
+        chosen, strays = folders.files_of(folder, parts.get("split") or None, label)
+        source = _from_files(public, label, chosen, options)
+        return replace(source, paths=[folder], left_out=[*source.left_out, *strays])
     arguments = {
         "path": str(folder) if folder.is_dir() else name,
         "name": parts.get("config") or None,
@@ -107,8 +117,26 @@ def _named(item: StrPath, options: Options) -> DataSource:
         "revision": parts.get("revision"),
     }
     records = partial(_dataset_records, label, arguments, False)
-    public = public_name(name) + label.removeprefix(name)
-    return DataSource("named", public, label, records, path=folder if folder.is_dir() else None)
+    return DataSource("named", public, label, records, paths=[folder] if folder.is_dir() else [])
+
+
+def _from_files(name: str, label: str, paths: list[Path], options: Options) -> DataSource:
+    """As if they were one file. Where some hold rows, any others are taken for notes about them."""
+    readers = {path: files.reader_for(path, options.data_lines) for path in paths}
+    rows = {path: reader for path, reader in readers.items() if reader is not files.text_pieces}
+    if options.data_field and not rows and len(_listed(options.data)) == 1:
+        raise OptionError(f"--data-field names a key or a column, but {label} is plain text. Leave it out.")
+
+    def records() -> Iterator[Record]:
+        for path, reader in (rows or readers).items():
+            if len(paths) == 1:
+                yield from reader(path, options.data_field)
+            else:
+                yield from ((f"{path.name}, {where}", value) for where, value in reader(path, options.data_field))
+                yield from [] if rows else [("", "\n\n")]
+
+    left_out = [path.name for path in paths if rows and path not in rows]
+    return DataSource("named", name, label, records, not rows, paths, left_out)
 
 
 def reserve() -> str:

@@ -1,16 +1,18 @@
 """Rows to token ids, as the model would get them in use."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import dropwhile
+from pathlib import Path
 from typing import Any
 
 from ..checkpoint.location import Location, locate, read_json
 from ..errors import BitpressError, gist
 from ..options import Options
 from ..progress import Progress
-from .rows import BadRow, Chat, Row
+from .messages import MEDIA, BadRow
+from .rows import Chat, Row
 
 DEFAULT_LENGTH = 2048
 CHARACTERS_PER_TOKEN = (4, 8, 16, 32, 64)  # tried in turn
@@ -52,7 +54,7 @@ class Encoder:
             if len(text) <= self.length * characters + SLACK or len(ids) > self.length + SLACK // 8:
                 break
         # Templates differ on whether they write BOS, and logged text may hold one already.
-        body = list(dropwhile(lambda token: token == self.tokenizer.bos_token_id, ids))
+        body = list(dropwhile(lambda token: token == self._bos, ids))
         lead = ids[:1] if len(body) < len(ids) else self._lead
         return self._checked(lead + body if special else body, self.length)
 
@@ -71,31 +73,36 @@ class Encoder:
             yield self._checked(ids[start : start + self.length], None)
 
     def render(self, chat: Chat) -> str:
-        messages = chat.messages
+        messages = [{key: value for key, value in one.items() if key != MEDIA} for one in chat.messages]
         if self._options.generate:  # the model is to write the last answer itself
             while len(messages) > 1 and messages[-1]["role"] == "assistant":
                 messages = messages[:-1]
         if self._template is None:
             return "\n\n".join(message["content"] for message in messages if message["content"])
         try:
-            return self._apply(messages, chat.tools, self._wants_parts)
+            return self._apply(replace(chat, messages=messages), self._wants_parts)
         except Exception as error:  # a template is a program, and can fail in any way
+            if [message["role"] for message in messages] == ["assistant"]:  # a batch's result comes with no question
+                return self.render(replace(chat, messages=[{"role": "user", "content": ""}, *messages]))
             raise BadRow(f"the chat template refuses it ({type(error).__name__}: {str(error)[:200]})") from error
 
     @property
     def has_template(self) -> bool:
         return self._template is not None
 
-    def _apply(self, messages: list[dict[str, Any]], tools: list[Any] | None, parts: bool) -> str:
+    def _apply(self, chat: Chat, parts: bool) -> str:
+        messages = chat.messages
+
         def attempt(absent: str | None) -> str:
             texts = [absent if message["content"] is None else message["content"] for message in messages]
             contents = [[{"type": "text", "text": text}] if parts and text is not None else text for text in texts]
             return self.tokenizer.apply_chat_template(
                 [message | {"content": content} for message, content in zip(messages, contents, strict=True)],
-                tools=tools,
+                tools=chat.tools,
                 chat_template=self._template or None,
                 add_generation_prompt=bool(self._options.generate),
                 tokenize=False,
+                **chat.options or {},
             )
 
         try:
@@ -121,7 +128,12 @@ class Encoder:
     def _lead(self) -> list[int]:
         """BOS, if this tokenizer starts a text with it."""
         first = self._tokenize(["a"], True)[0][:1]
-        return first if first == [self.tokenizer.bos_token_id] else []
+        return first if first == [self._bos] else []
+
+    @cached_property
+    def _bos(self) -> int | None:
+        """BERT calls it CLS."""
+        return self.tokenizer.cls_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
 
     @cached_property
     def _template(self) -> str | None:
@@ -135,7 +147,7 @@ class Encoder:
     def _wants_parts(self) -> bool:
         """Templates of image-text models may drop content that is a plain string, without complaint."""
         try:
-            return "probe" not in self._apply([{"role": "user", "content": "probe"}], None, parts=False)
+            return "probe" not in self._apply(Chat([{"role": "user", "content": "probe"}]), parts=False)
         except Exception:
             return True
 
@@ -146,12 +158,8 @@ class Encoder:
     @cached_property
     def tokenizer(self) -> Any:
         """Loaded on first use, so that rows of ids need none."""
-        from transformers import AutoTokenizer
-
         try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                self._location.folder, trust_remote_code=self._options.trust_remote_code
-            )
+            tokenizer = _load_tokenizer(self._location.folder, self._options.trust_remote_code)
         except BitpressError:
             raise
         except Exception as error:
@@ -160,3 +168,15 @@ class Encoder:
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise NoTokenizer(self._location.name, "it has no tokenizer files")
         return tokenizer
+
+
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """Never in mistral-common's class, which cannot read a rendered chat back."""
+    from transformers import AutoTokenizer
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
+        tokenizer = convert_tekken_tokenizer(str(folder / "tekken.json"))
+        tokenizer.add_bos_token = True  # as Mistral's own does
+        return tokenizer
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)

@@ -12,6 +12,7 @@ from ..result import NOT_CHECKED, Converted, Result, Verdict
 from .location import Location
 from .side_files import belongs
 
+_HERE = "."
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
 
 
@@ -21,7 +22,9 @@ def model_card(source: Location, recipe: Mapping[str, Any], data: Sequence[Mappi
         f"{result.quantized_share:.1%} of the weights are quantized with {result.method.upper()}, {result.grain}, at "
         f"{result.bits_per_weight:.2f} bits each, in the {result.format} format. The source's licence applies.",
         *_verdict(result.verdict),
+        *_usage(result),
         _engines(result.engines),
+        "It was made with:",
         _verbatim(_command(source, recipe, data)),
     ]
     if result.data:
@@ -61,7 +64,14 @@ def _verdict(verdict: Verdict | None) -> list[str]:
     if verdict is None:
         return []
     failed = [] if verdict.passed else ["> **This model failed its quality check. Do not use it as it is.**"]
-    return [*failed, f"{verdict} `bitpress_report.html` has more."]
+    return [*failed, f"Quality: {verdict.grade}. {verdict} `bitpress_report.html` has more."]
+
+
+def _usage(result: Result) -> list[str]:
+    loading = result.loading(_HERE)
+    python = f"```python\nimport {loading.partition('.')[0]}\n\nmodel = {loading}\n```"
+    served = [f"```sh\n{result.serving(_HERE)}\n```"] if result.server else []
+    return [f"To use it, from this folder or with its hub id in place of `{_HERE}`:", python, *served]
 
 
 def _engines(engines: Mapping[str, str | None]) -> str:

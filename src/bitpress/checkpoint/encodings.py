@@ -33,8 +33,10 @@ def quantization_in(config: Mapping[str, Any]) -> Any:
     return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
 
 
-def accepted_quantization(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any]:
-    """The source's quantization config, empty if it has none. Kinds that we cannot decode are refused."""
+def accepted_quantization(
+    config: Mapping[str, Any], folder: Path, stored: Mapping[str, Spec]
+) -> tuple[Mapping[str, Any], list[str]]:
+    """The source's quantization config, empty if it has none, and notes. Kinds that we cannot decode are refused."""
     found = quantization_in(config)
     method = found.get("quant_method")
     if method == "compressed-tensors":
@@ -45,9 +47,18 @@ def accepted_quantization(config: Mapping[str, Any], folder: Path) -> Mapping[st
         method = "GPTQ (it has a quantize_config.json)"
     elif method is None and (found or config.get("quantization")):
         method = "bitsandbytes" if "load_in_8bit" in found else "a method that its config does not name"
-    if method not in (None, "fp8", "fbgemm_fp8", "mxfp4"):
+    if method in (None, "fp8", "fbgemm_fp8", "mxfp4"):
+        return found, []
+    if any(_is_packed(name, spec) for name, spec in stored.items()):
         raise BitpressError(f"The source is already quantized with {method}. Use its 16-bit, FP8 or MXFP4 original.")
-    return found
+    return {}, [f"The source's config speaks of {method}, but its weights are not quantized, so that is ignored."]
+
+
+def _is_packed(name: str, spec: Spec) -> bool:
+    """bitsandbytes may keep its codes in floats, but then has their scales beside them."""
+    buffer = name.endswith(("position_ids", "attn.bias", "attention.bias"))
+    is_codes = len(spec.shape) > 1 and (spec.dtype.itemsize == 1 or not spec.dtype.is_floating_point) and not buffer
+    return is_codes or name.endswith((".absmax", "weight_scale"))
 
 
 def find(stored: Mapping[str, Spec], quantization: Mapping[str, Any]) -> tuple[dict[str, Encoded], set[str]]:

@@ -2,20 +2,36 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import file_exists, parse_safetensors_file_metadata, snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import (
+    file_exists,
+    is_offline_mode,
+    parse_safetensors_file_metadata,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+    SafetensorsParsingError,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
 from ..errors import BitpressError, OptionError, gist
-from ..options import StrPath, public_name
+from ..options import StrPath, expanded, public_name
+from .leftovers import other_kind
 
 # In the order that transformers prefers them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 OTHER_WEIGHTS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.ckpt.*", "*.pkl", "*.pickle", "*.joblib", "*.distcp"),
     *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data*", "*.onnx.data", "*.tflite", "*.pb", "*.npz", "*.npy"),
@@ -25,6 +41,10 @@ OTHER_WEIGHTS = (
 
 class NoWeights(BitpressError):
     """Weight files are absent, as opposed to damaged."""
+
+
+class Unreachable(BitpressError):
+    """The hub gave no answer, as opposed to saying that it has no such model."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,16 @@ class Location:
     downloads: bool = True
     """Whether weights may be fetched."""
 
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / "config.json").exists() and (kind := other_kind(self.folder)):
+            raise BitpressError(f"{self.name} {kind}")
+        return read_json(self.folder / "config.json")
+
+    def is_whole_model(self) -> bool:
+        """Whether it is a folder here with a config and weights."""
+        found = [(self.folder / name).exists() for name in ("config.json", *_WEIGHTS)]
+        return not self.commit and found[0] and any(found[1:])
+
     def weight_files(self) -> tuple[list[Path], dict[str, str]]:
         """The weight files, which may still be on the hub, and the index's map from tensor to file if there is one."""
         for name in _WEIGHTS:
@@ -46,7 +76,9 @@ class Location:
             elif (self.folder / name).exists():
                 index = _weight_map(self.folder / name)
                 return [self.folder / shard for shard in sorted(set(index.values()))], index
-        offline = " Check that the hub can be reached." if self.commit else ""
+        if kind := other_kind(self.folder):
+            raise NoWeights(f"{self.name} {kind}")
+        offline = " The hub is offline, and its cache has none." if self.commit and is_offline_mode() else ""
         raise NoWeights(f"{self.name} has no weights: expected one of {', '.join(_WEIGHTS)}.{offline}")
 
     def fetch(self, paths: Iterable[Path], report: Callable[[float], None] = lambda _: None) -> None:
@@ -60,25 +92,35 @@ class Location:
 
     def header_on_hub(self, path: Path) -> dict[str, tuple[list[int], str]] | None:
         """The shapes and types in a safetensors file that is not here yet, if the hub will tell."""
-        if not self.commit or path.is_file() or path.suffix != ".safetensors":
+        if not self.commit or path.is_file() or path.suffix != ".safetensors" or is_offline_mode():
             return None
         name = path.relative_to(self.folder).as_posix()
         try:
             found = parse_safetensors_file_metadata(self.name, name, revision=self.commit)
-        except Exception:  # downloading it will say what is wrong
+        except (SafetensorsParsingError, EntryNotFoundError):  # downloading it will say what is wrong
             return None
+        except Exception as error:
+            raise _hub_error(self.name, error) from error
         return {key: (tensor.shape, tensor.dtype) for key, tensor in found.tensors.items()}
 
     def _is_on_hub(self, name: str) -> bool:
-        try:
-            return bool(self.commit) and file_exists(self.name, name, revision=self.commit)
-        except Exception:  # offline
+        """What is in the cache settles it, so that a cached model needs no network."""
+        if not self.commit or is_offline_mode() or self._has_cached_weights():
             return False
+        try:
+            return file_exists(self.name, name, revision=self.commit)
+        except Exception as error:  # the hub client's own errors, and those of whichever HTTP library it uses
+            raise _hub_error(self.name, error) from error
+
+    def _has_cached_weights(self) -> bool:
+        indexes = [path for name in _WEIGHTS if name.endswith(".json") and (path := self.folder / name).exists()]
+        names = [name for name in _WEIGHTS if not name.endswith(".json")]
+        return any((self.folder / name).exists() for name in chain(names, *(_weight_map(x).values() for x in indexes)))
 
 
 def locate(model: StrPath, revision: str | None) -> Location:
     """An existing folder wins over a hub id. From the hub, everything but the weights is fetched now."""
-    folder = Path(model).expanduser()
+    folder = expanded(model)
     if folder.is_dir():
         if revision is not None:
             raise OptionError(f"--revision is for hub models, but {model} is a folder here.")
@@ -86,8 +128,29 @@ def locate(model: StrPath, revision: str | None) -> Location:
     if folder.exists():
         raise BitpressError(f"{model} is a file. Give the folder that holds config.json and the weights.")
     name = os.fspath(model)
-    folder = _snapshot(name, revision, ignore_patterns=[*OTHER_WEIGHTS, ".*/*"], tqdm_class=_reporting(lambda _: None))
+    quiet = _reporting(lambda _: None)
+    try:
+        folder = _snapshot(name, revision, ignore_patterns=[*OTHER_WEIGHTS, ".*/*"], tqdm_class=quiet)
+        if modules := [f"{path}/*" for path in module_folders(folder)]:
+            _snapshot(name, folder.name, allow_patterns=modules, tqdm_class=quiet)
+    except Unreachable:
+        # transformers caches no README, and the hub client then takes the snapshot for incomplete.
+        cached = (try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", ADAPTER_CONFIG))
+        if (config := next((path for path in cached if isinstance(path, str)), None)) is None:
+            raise
+        folder = Path(config).parent
     return Location(folder, name, commit=folder.name)
+
+
+def module_folders(folder: Path) -> list[str]:
+    """Of a sentence-transformers model: those of what follows its transformer, such as pooling and dense layers."""
+    try:
+        paths = [str(module["path"]) for module in json.loads((folder / "modules.json").read_bytes())]
+    except FileNotFoundError:
+        return []
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise BitpressError(f"{folder / 'modules.json'} is no list of modules. Restore it.") from None
+    return [path for path in paths if re.fullmatch(r"\w[\w.-]*", path)]
 
 
 def files_in(folder: Path) -> list[str]:
@@ -118,10 +181,20 @@ def _snapshot(name: str, revision: str | None, **options: Any) -> Path:
     except HFValidationError:
         raise BitpressError(f"{name} is neither a folder nor a hub id such as owner/model.") from None
     except Exception as error:  # the hub client's own errors, and those of whichever HTTP library it uses
-        raise BitpressError(
-            f"{name} is not a folder here, and could not be fetched from the hub. Check the name, the revision and "
-            f"the network, and run `hf auth login` if the model is gated. The hub client said: {gist(error)}"
-        ) from error
+        raise _hub_error(name, error) from error
+
+
+def _hub_error(name: str, error: Exception) -> BitpressError:
+    said = f"The hub client said: {gist(error)}"
+    if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):
+        return BitpressError(
+            f"{name} is not a folder here, and the hub does not give it. Check the name and the revision, and run "
+            f"`hf auth login` if the model is private or gated. {said}"
+        )
+    return Unreachable(
+        f"{name} could not be fetched from the hub, which is offline, busy or out of reach. Try again, or give a "
+        f"folder. {said}"
+    )
 
 
 def _reporting(report: Callable[[float], None]) -> type[tqdm]:

@@ -7,6 +7,7 @@ it; its files then move up into OUT with config.json last, and if that is interr
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +26,8 @@ from .side_files import SideFiles
 MANIFEST = "bitpress.json"
 FORMAT_VERSION = 1
 _WORK = ".bitpress"
+# What file managers and git leave in a folder. They are no content, and they stay.
+_LITTER = re.compile(r"(.*/)?(\.DS_Store|\._.*|\.git\w*|Thumbs\.db|desktop\.ini)")
 
 
 class Output:
@@ -91,7 +94,8 @@ class Output:
 
     def copy_files(self, source: Path, files: SideFiles) -> str | None:
         """Returns a note on those that stay behind, if there are any."""
-        for name in files.needed:
+        theirs = set(files_in(self.folder)).difference((self._manifest() or {}).get("files", ()))
+        for name in (name for name in files.needed if name not in theirs):
             (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, self.staging / name)
         if not files.others:
@@ -146,7 +150,7 @@ class Output:
     def _refuse_foreign_files(self) -> None:
         manifest = self._manifest()
         ours = {MANIFEST, *manifest["files"]} if manifest else set()
-        if foreign := [name for name in files_in(self.folder) if name not in ours]:
+        if foreign := [name for name in files_in(self.folder) if name not in ours and not _LITTER.fullmatch(name)]:
             raise BitpressError(
                 f"{self.folder} holds files that bitpress did not write ({listing(foreign, 3)}). "
                 "Move them, or choose a new or empty folder."
@@ -156,9 +160,7 @@ class Output:
 @contextmanager
 def claim(folder: Path, source: Path) -> Iterator[Output]:
     """Take `folder` for one run. What is not published by the end stays only if it can be resumed."""
-    resolved, source = folder.resolve(), source.resolve()
-    if resolved.is_relative_to(source) or source.is_relative_to(resolved):
-        raise BitpressError(f"{folder} overlaps the source, which is never changed. Choose a folder outside it.")
+    check_apart(folder, source)
     if folder.exists() and not folder.is_dir():
         raise BitpressError(f"{folder} is a file. Choose a new or empty folder.")
     output, work = Output(folder), folder / _WORK
@@ -179,21 +181,21 @@ def claim(folder: Path, source: Path) -> Iterator[Output]:
         yield output
 
 
+def check_apart(folder: Path, source: Path) -> None:
+    resolved, source = folder.resolve(), source.resolve()
+    if resolved.is_relative_to(source) or source.is_relative_to(resolved):
+        raise BitpressError(f"{folder} overlaps the source, which is never changed. Choose a folder outside it.")
+
+
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def check_parent(folder: Path, outputs: Sequence[Path]) -> None:
     """For a folder of several outputs. It may hold others of ours, from earlier runs."""
-    others = (
-        (
-            path
-            for path in sorted(folder.iterdir())
-            if path not in outputs and not (path.is_dir() and path.name[0] == ".")
-        )
-        if folder.is_dir()
-        else ()
-    )
+    inside = sorted(folder.iterdir()) if folder.is_dir() else []
+    hidden = [path for path in inside if _LITTER.fullmatch(path.name) or (path.is_dir() and path.name[0] == ".")]
+    others = (path for path in inside if path not in (*outputs, *hidden))
     foreign = [path.name for path in others if not ((path / MANIFEST).exists() or (path / _WORK).exists())]
     if foreign:
         raise BitpressError(

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterator
-from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from .location import OTHER_WEIGHTS, Location, files_in
+from .location import OTHER_WEIGHTS, Location, files_in, module_folders
 
 # What loaders look for, in lower case, and the model's terms. Paths are from the top of the folder.
 _NEEDED = """
@@ -14,15 +13,16 @@ _NEEDED = """
     vocab.json vocab.txt merges.txt tekken.json *.tiktoken tiktoken.model spiece.model sentencepiece*.model *.spm
     bpe.codes emoji.json chat_template.jinja chat_template.json additional_chat_templates/*.jinja
     generation_config.json *processor_config.json modules.json config_sentence_transformers.json sentence_*_config.json
-    [0-9]_*/config.json modeling_*.py modular_*.py configuration_*.py tokenization_*.py *processing_*.py
+    modeling_*.py modular_*.py configuration_*.py tokenization_*.py *processing_*.py
     feature_extraction_*.py *_parser.py
     licen[cs]e* *[_.-]licen[cs]e *[_.-]licen[cs]e.* copying* notice* *use[_-]policy* .gitattributes
 """.split()
 # What a run writes anew, or what describes other weights.
 _REPLACED = """
     config.json readme.md *.index.json quantize_config.json quantization_config.json *quant_config.json recipe.yaml
-    recipe.toml smooth_info.json bitpress.json bitpress_report.* bitpress_smoothing.json
+    recipe.toml smooth_info.json bitpress.json bitpress_report.* bitpress_smoothing.json adapter_config.json
 """.split()
+_OF_MODULES = ("*config.json", "model.safetensors", "pytorch_model.bin")  # in a module of sentence-transformers
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp")
 _MOST_READ = 2**24  # bytes of a file that is searched for the names of others
 
@@ -37,13 +37,15 @@ def side_files(location: Location, private: Collection[Path] = ()) -> SideFiles:
     """`private` files, resolved, stay behind whatever their names."""
     folder = location.folder
     names = [name for name in files_in(folder) if not _matches(name, [*OTHER_WEIGHTS, *_REPLACED], anywhere=True)]
-    names += [name for name in files_in(folder) if fnmatch(name, "[0-9]_*/config.json")]
+    inside = tuple(f"{path}/" for path in module_folders(folder))
+    modules = {name for name in files_in(folder) if name.startswith(inside) and _matches(name, _OF_MODULES, True)}
+    names += modules
     able = {
         name
         for name in names
         if belongs(location, name) and not any((folder / name).resolve().is_relative_to(one) for one in private)
     }
-    needed = {name for name in able if _matches(name, _NEEDED)}
+    needed = {name for name in able if _matches(name, _NEEDED) or name in modules}
     unread = [*needed, "config.json", *(path.name for path in folder.iterdir() if path.name.lower() == "readme.md")]
     while unread:
         found = able.intersection(_named_in(folder, unread.pop())) - needed

@@ -3,9 +3,10 @@
 import hashlib
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
@@ -13,16 +14,19 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from ..devices import helper_thread
 from ..errors import BitpressError, listing
 from . import SAFETENSORS_TYPES, Spec, encodings
-from .location import Location, files_in, read_json
+from .leftovers import unwrapped
+from .location import ADAPTER_WEIGHTS, Location, NoWeights, files_in
 
 Tensors = dict[str, Tensor]
 
 OPEN_FILES = 4
+_TIED_HEADS = ("lm_head.weight", "embed_out.weight")  # which an index may list, though they were never written
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TYPES = {name: dtype for dtype, name in SAFETENSORS_TYPES.items()}
 
@@ -32,8 +36,10 @@ class Stored:
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.config = read_json(location.folder / "config.json")
+        self.config = location.config()
         self._file_of: dict[str, Path] = {}
+        self._key_of: dict[str, str] = {}
+        """For tensors that a trainer's wrapper has renamed."""
         self._opened = lru_cache(OPEN_FILES)(_open)  # opening parses the header, which may list 100,000 tensors
         self.specs = self._stored = self._list()
 
@@ -43,6 +49,15 @@ class Stored:
                 weights[spec.dtype] += spec.numel
         self.dtype = weights.most_common(1)[0][0]
         """The type of most weights, and the one that encoded weights are decoded to."""
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.specs.keys()
+
+    @property
+    def folders(self) -> list[Path]:
+        """All that it is read from."""
+        return [self.location.folder]
 
     def read(self, names: Iterable[str], mapped: bool = False) -> dict[str, Tensor]:
         """Mapping saves a copy, but mapped pages stay resident until all the tensors of a call are dropped."""
@@ -55,6 +70,9 @@ class Stored:
     def read_part(self, name: str, part: slice) -> Tensor:
         """A slice along the first dimension. The rest of the tensor is not read."""
         return Stored.read(self, [name], mapped=True)[name][part].clone()
+
+    def stored_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self._stored.values())
 
     def absent_bytes(self) -> int:
         """Of the weights that are still on the hub."""
@@ -74,19 +92,15 @@ class Stored:
         return all(torch.equal(self.read_part(first, part), self.read_part(second, part)) for part in parts)
 
     def identity(self) -> str:
-        """Changes whenever the source does, and costs no reading."""
-        if self.location.commit:
-            return self.location.commit
-        paths = [path for name in files_in(self.location.folder) if (path := self.location.folder / name).is_file()]
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        return hashlib.sha256(repr(stamps).encode()).hexdigest()
+        return identity_of(self.location)
 
     def _read(self, path: Path, names: list[str], mapped: bool) -> Tensors:
+        keys = {name: self._key_of.get(name, name) for name in names}
         if path.suffix != ".safetensors":
             tensors = unpickle(path)
-            return {name: tensors[name].detach().clone(memory_format=torch.contiguous_format) for name in names}
+            return {name: tensors[k].detach().clone(memory_format=torch.contiguous_format) for name, k in keys.items()}
         file = _open(path, "mmap") if mapped else self._opened(path)
-        return {name: file.get_tensor(name) for name in names}
+        return {name: file.get_tensor(key) for name, key in keys.items()}
 
     def _list(self) -> dict[str, Spec]:
         location, stored = self.location, {}
@@ -96,18 +110,26 @@ class Stored:
                 for name, spec in header.items():
                     if name not in stored or path == location.folder / index.get(name, ""):
                         stored[name], self._file_of[name] = spec, path
-        if lost := sorted(index.keys() - stored.keys()):
+        if lost := sorted(name for name in index.keys() - stored.keys() if not name.endswith(_TIED_HEADS)):
             raise BitpressError(f"{index[lost[0]]} lacks {listing(lost)}, which the index lists. Download it again.")
-        return stored
+        plain = unwrapped(stored, location.name)
+        self._key_of = {name: key for key, name in plain.items() if name != key}
+        self._file_of = {plain[key]: path for key, path in self._file_of.items()}
+        return {plain[key]: spec for key, spec in stored.items()}
 
 
 class Source(Stored):
     """With FP8 and MXFP4 weights decoded."""
 
+    notes: list[str]
+    """What was made of the folder, for the user."""
+    lies_as_read = False
+    """Whether transformers, given the folder, would load these very tensors."""
+
     def __init__(self, location: Location) -> None:
-        # Before any weights are downloaded.
-        quantization = encodings.accepted_quantization(read_json(location.folder / "config.json"), location.folder)
         super().__init__(location)
+        quantization, self.notes = encodings.accepted_quantization(self.config, location.folder, self.specs)
+        self.lies_as_read = not (self._key_of or self.notes)
         self._encoded, consumed = encodings.find(self.specs, quantization)
         self.specs = {name: spec for name, spec in self.specs.items() if name not in consumed}
         self.specs |= {name: Spec(encoded.shape, self.dtype) for name, encoded in self._encoded.items()}
@@ -121,19 +143,39 @@ class Source(Stored):
         for name, needed in parts.items():
             values = [stored.pop(part) for part in needed]
             tensors[name] = self._encoded[name].decode(*values).to(self.dtype) if name in self._encoded else values[0]
-            self._check(name, needed[0], tensors[name])
+            self._check(name, self._file_of[needed[0]], tensors[name])
         return tensors
 
     def read_part(self, name: str, part: slice) -> Tensor:
         if name in self._encoded:
             return self.read([name])[name][part].clone()
-        self._check(name, name, values := super().read_part(name, part))
+        self._check(name, self._file_of[name], values := super().read_part(name, part))
         return values
 
-    def _check(self, name: str, stored: str, values: Tensor) -> None:
+    def _check(self, name: str, file: Path, values: Tensor) -> None:
         if not is_sound(values):
-            file = self._file_of[stored]
             raise BitpressError(f"{name} in {file} holds NaN or infinity. The source is damaged; replace that file.")
+
+
+def identity_of(location: Location) -> str:
+    """Changes whenever its files do, and costs no reading."""
+    if location.commit:
+        return location.commit
+    paths = [path for name in files_in(location.folder) if (path := location.folder / name).is_file()]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()
+
+
+def read_adapter(adapter: Location) -> Tensors:
+    for name in ADAPTER_WEIGHTS:
+        try:
+            replace(adapter, downloads=True).fetch([path := adapter.folder / name])
+            return load_file(path) if path.suffix == ".safetensors" else unpickle(path)
+        except NoWeights:
+            continue
+        except SafetensorError as error:
+            raise BitpressError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+    raise BitpressError(f"{adapter.name} has an adapter's config, but no {ADAPTER_WEIGHTS[0]}. Copy that in.")
 
 
 @contextmanager

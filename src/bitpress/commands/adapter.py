@@ -6,10 +6,10 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from .. import __version__
-from ..adapters import CONFIG, WEIGHTS, read_adapter, rescaled_in, rewrite
-from ..checkpoint.location import locate, read_json
+from ..adapters import read_lora, rescaled_in, rewrite
+from ..checkpoint.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate, read_json
 from ..checkpoint.output import MANIFEST, claim, write_json
-from ..checkpoint.side_files import SideFiles, belongs, side_files
+from ..checkpoint.side_files import belongs, side_files
 from ..errors import BitpressError, OptionError
 from ..formats.reader import QuantizedCheckpoint
 from ..options import Options, StrPath, public_name
@@ -24,13 +24,13 @@ def rewrite_adapter(adapter: StrPath, out: Path, checkpoint: StrPath, options: O
     with running(options, out) as progress:
         progress.phase("Reading the adapter")
         location, base = locate(adapter, options.revision), locate(checkpoint, None)
-        tensors, stored = read_adapter(location), QuantizedCheckpoint(base)
+        tensors, stored = read_lora(location), QuantizedCheckpoint(base)
         if (rescaled := rescaled_in(base)) is None:
             raise BitpressError(
                 f"{base.name} has no record of how it was smoothed. Quantize it again with this bitpress."
             )
         changed = rewrite(tensors, open_alone(stored, options), rescaled)
-        config = read_json(location.folder / CONFIG)
+        config = read_json(location.folder / ADAPTER_CONFIG)
         if (manifest := location.folder / MANIFEST).exists() and read_json(manifest).get("rewritten", {}).get(
             "rescaled"
         ):
@@ -42,14 +42,14 @@ def rewrite_adapter(adapter: StrPath, out: Path, checkpoint: StrPath, options: O
         job = {"bitpress": __version__, "source": {"name": location.name}, "recipe": {"for": base.name}}
         with claim(out, location.folder) as output:
             output.begin_anew(options.overwrite)
-            needed, others = side_files(location)
-            if note := output.copy_files(location.folder, SideFiles(needed, [x for x in others if x != CONFIG])):
+            if note := output.copy_files(location.folder, side_files(location)):
                 progress.note(note)
             if belongs(location, "README.md"):
                 shutil.copyfile(location.folder / "README.md", output.staging / "README.md")
-            save_file({**tensors, **changed}, output.staging / WEIGHTS, {"format": "pt"})
+            save_file({**tensors, **changed}, output.staging / ADAPTER_WEIGHTS[0], {"format": "pt"})
             write_json(
-                output.staging / CONFIG, config | {"base_model_name_or_path": public_name(checkpoint), "revision": None}
+                output.staging / ADAPTER_CONFIG,
+                config | {"base_model_name_or_path": public_name(checkpoint), "revision": None},
             )
             output.publish(job | {"rewritten": {"tensors": result.tensors, "rescaled": result.rescaled}})
     return result

@@ -9,13 +9,14 @@ from .. import engines
 from ..audit import config, distance, files, linears, tokenizer, whole
 from ..audit.linears import Seen
 from ..calibration.held_out import HeldOut, from_reserve, random_rows
-from ..calibration.rows import BadRow
+from ..calibration.messages import BadRow
 from ..calibration.tokens import Encoder, NoTokenizer
 from ..checkpoint.location import locate
 from ..checkpoint.source import Source
 from ..devices import CPU
 from ..errors import BitpressError, OptionError, gist, listing
 from ..formats.reader import MALFORMED, QuantizedCheckpoint, Unsupported
+from ..model.merged import open_source
 from ..model.skeleton import Skeleton
 from ..options import CHECK_OPTIONS, Options, StrPath
 from ..planning import describe
@@ -34,12 +35,13 @@ def check(checkpoint: StrPath, *, source: StrPath | None = None, **options: Any)
     serving = engines.Serving.of(chosen)
     if serving.engine is None and (chosen.gpu or chosen.tp or chosen.ep):
         raise OptionError("--gpu, --tp and --ep are about an engine. Name it with --engine.")
+    if source is None and chosen.base:
+        raise OptionError("--base is for a --source that is an adapter. Name that too.")
     with running(chosen, "the hub's cache") as progress:
         progress.phase("Reading the checkpoint")
-        location, original = (
-            locate(checkpoint, chosen.revision),
-            None if source is None else Source(locate(source, None)),
-        )
+        location, original = locate(checkpoint, chosen.revision), None
+        if source is not None:
+            original = open_source(locate(source, None), chosen.base, chosen.trust_remote_code, progress)
         origin = original.location if original else None
         faults = list(files.lost_files(location, origin))
         notes = []

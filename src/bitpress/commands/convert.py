@@ -26,7 +26,7 @@ from ..grids import IntGrid, Quantized
 from ..model.architecture import Architecture, architecture_of
 from ..model.siblings import is_expert, matrix_name
 from ..model.skeleton import loaded_names
-from ..options import CONVERT_OPTIONS, FormatName, Options, StrPath, parse_size
+from ..options import CONVERT_OPTIONS, FormatName, Options, StrPath, expanded, parse_size
 from ..progress import Progress
 from ..result import Converted, Rewritten
 from ..run.job import open_alone
@@ -50,7 +50,7 @@ def convert(
 
     With `for_` instead, `checkpoint` is a LoRA adapter, and is rewritten to fit the quantized model that `for_` names.
     """
-    began, folder = time.monotonic(), Path(out).expanduser()
+    began, folder = time.monotonic(), expanded(out)
     if (format is None) == (for_ is None):
         raise OptionError("Give either --format, to repack a checkpoint, or --for, to fit an adapter to one.")
     chosen = only(("format", *CONVERT_OPTIONS), options | {"format": format})
@@ -67,7 +67,7 @@ def convert(
             contents = replace(_survey(source, target, progress), model=_model_of(source, chosen))
             check_contents(target, contents)
             shapes, refusals = contents.shapes, engines.readers(target.name, contents, engines.Serving())
-            engines.announce(refusals, progress)
+            engines.announce(target.name, contents, engines.Serving(), progress)
 
             copies, kv_scales = source.others, _kv_scales(source, target)
             layout = {name: Spec(tuple(x.shape), x.dtype) for name, x in kv_scales.items()}

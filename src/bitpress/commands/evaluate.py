@@ -14,12 +14,12 @@ from ..calibration.held_out import MOST_TOKENS, HeldOut, from_reserve, wikitext
 from ..calibration.sources import find_sources, wikitext_test
 from ..calibration.tokens import Encoder
 from ..checkpoint.location import locate
-from ..checkpoint.source import Source
 from ..costs.memory import Caps, room_to_compare
 from ..costs.workload import measure_workload
 from ..errors import BitpressError, OptionError
 from ..formats.reader import QuantizedCheckpoint, is_quantized
 from ..model.linears import find_linears
+from ..model.merged import open_source
 from ..model.skeleton import Skeleton
 from ..options import EVAL_OPTIONS, Options, StrPath
 from ..progress import Progress
@@ -42,7 +42,8 @@ def evaluate(
     with running(chosen, "TMPDIR") as progress:
         device = devices.choose(chosen.device)
         progress.phase("Reading the models")
-        skeleton = open_model(Source(locate(source, chosen.revision)), chosen, device)
+        original = open_source(locate(source, chosen.revision), chosen.base, chosen.trust_remote_code, progress)
+        skeleton = open_model(original, chosen, device)
         models = {os.fspath(name): _open(name, skeleton, chosen, device, progress) for name in checkpoints}
         held = _rows(skeleton, chosen, protocol, options.get("samples"), progress)
         comparison = Comparison(skeleton, list(models.values()), devices.batch_tokens(device), held, device)
@@ -64,7 +65,11 @@ def evaluate(
 def _open(name: StrPath, original: Skeleton, options: Options, device: torch.device, progress: Progress) -> Decoded:
     """As an engine would build it: from its own config, and with its own embeddings and head."""
     location = locate(name, None)
-    store = QuantizedCheckpoint(location) if is_quantized(location) else Source(location)
+    store = (
+        QuantizedCheckpoint(location)
+        if is_quantized(location)
+        else open_source(location, None, options.trust_remote_code, progress)
+    )
     try:
         skeleton = open_model(original.source, options, device, config=store)
     except BitpressError as error:

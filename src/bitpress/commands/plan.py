@@ -18,6 +18,7 @@ from ..costs.rates import data_sheet_rates, measure_rates
 from ..costs.timing import Timing
 from ..costs.workload import Workload
 from ..errors import OptionError
+from ..model.merged import open_source
 from ..model.outline import Outline
 from ..options import Options, StrPath, parse_size
 from ..progress import Progress
@@ -97,7 +98,7 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
 
 def _source(location: Location, options: Options, progress: Progress) -> Source:
     try:
-        return Source(location)
+        return open_source(location, options.base, options.trust_remote_code, progress)
     except NoWeights:
         if location.downloads:
             raise

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, Protocol, cast, overload
 
@@ -19,7 +20,7 @@ from ..calibration import Calibration, prepare
 from ..calibration.sources import DataSource, find_sources
 from ..checkpoint.changes import changes
 from ..checkpoint.location import locate
-from ..checkpoint.output import Output, check_parent, claim
+from ..checkpoint.output import Output, check_apart, check_parent, claim
 from ..checkpoint.shards import ShardWriter
 from ..checkpoint.side_files import side_files
 from ..checkpoint.source import Source
@@ -30,14 +31,15 @@ from ..display import duration, size
 from ..errors import BitpressError, QualityError, reporting_disk_errors
 from ..heap import use_one_arena
 from ..kernels import triton_failure
-from ..options import Options, StrPath, parse_size
+from ..model.merged import open_source
+from ..options import Options, StrPath, expanded, parse_size
 from ..planning import Plan
 from ..progress import Progress
 from ..result import Result
 from ..run import dump
 from ..run.job import Job, Planner
 from ..run.pipeline import write_tensors
-from ..run.publishing import publish
+from ..run.publishing import publish, use_of
 from ..run.target import Target
 from ..team import Team
 from ..team.joining import joined
@@ -68,7 +70,7 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
     fails its verdict raises `QualityError`. A list of schemes gives a list of results, and if there are several, each
     has a folder of its own inside `out`.
     """
-    began, folder = time.monotonic(), Path(out).expanduser()
+    began, folder = time.monotonic(), expanded(out)
     chosen, wanted = recipes.resolve(options)
     if chosen.max_memory:
         use_one_arena()
@@ -118,20 +120,22 @@ class _Run:
             outputs = [claims.enter_context(claim(x, location.folder)) if team.leads else Output(x) for x in wanted]
             if options.dump is not None:
                 resuming = any(output.journal.job() for output in outputs)
-                dump.check_folder(Path(options.dump).expanduser(), out, location.folder, resuming)
-            source = Source(location)
+                dump.check_folder(expanded(options.dump), out, location.folder, resuming)
+            source = open_source(location, options.base, options.trust_remote_code, progress)
+            for output, folder in product(outputs, source.folders):
+                check_apart(output.folder, folder)
             planner = Planner(source, options, list(wanted.values()), self.device)
             plans = {output: self._plan(planner, wanted[output.folder], output) for output in outputs}
             self._check_same_job(plans.values())
             calibration = team.leaders(prepare(self.data, planner.skeleton, options, progress))
-            records = {output: _record(source, plan, calibration) for output, plan in plans.items()}
+            records = {output: self._record(source, plan, calibration, output) for output, plan in plans.items()}
 
             results: dict[Output, Result] = {}
             for output in outputs:
                 anew = options.overwrite or options.dump is not None
                 if manifest := team.leaders(team.leads and not anew and output.finished(records[output])):
-                    result = Result.from_dict(manifest["result"])
-                    results[output] = replace(result, reused=True, engines=plans.pop(output).engines)
+                    current = use_of(planner.skeleton, plans.pop(output))
+                    results[output] = replace(Result.from_dict(manifest["result"]), reused=True, **current)
             if plans:
                 results |= self._make(planner, plans, calibration, records, len(wanted) > 1)
         return [(output.folder, results[output]) for output in outputs if team.leads]
@@ -157,7 +161,7 @@ class _Run:
         writers = {one: ShardWriter(one.staging, plan.layout, shard_size, team.size > 1) for one, plan in plans.items()}
         _check_room_for_activations(budget)
         if team.leads:
-            files = side_files(source.location, [item.path.resolve() for item in self.data if item.path])
+            files = side_files(source.location, [path.resolve() for item in self.data for path in item.paths])
             _check_room(plans, sum((source.location.folder / name).stat().st_size for name in files.needed))
             for output, writer in writers.items():
                 output.begin(records[output] | {"rung": budget.rung}, writer, options.overwrite)
@@ -193,7 +197,7 @@ class _Run:
             progress.note(f"Keeping the method of the run that bitpress {FIRST_RELEASE} began here.")
         plan = planner.plan(recipe, progress)
         if engine is None:
-            engines.announce(plan.engines, progress)
+            engines.announce(plan.format.name, plan.contents, engines.Serving.of(recipe.options), progress)
         elif (fit := planner.fitting.fit(recipe, plan, engine)).loads is None:
             progress.warn(f"{engine} is not checked with this model class and scheme. Nothing is known against it.")
         elif not fit.loads:
@@ -201,6 +205,14 @@ class _Run:
             raise BitpressError(f"{engine} {fit.objection}{otherwise * (engine == 'transformers')}")
         progress.note(f"The quantized weights will take {plan.bits_per_weight:.2f} bits each, all told.")
         return plan
+
+    def _record(self, source: Source, plan: Plan, calibration: Calibration, output: Output) -> dict[str, Any]:
+        record = _record(source, plan, calibration)
+        if plan.recipe.first_release:  # which read less of some rows, and so made other tokens of the same files
+            earlier = self.team.leaders(self.team.leads and output.earlier(self.options.overwrite))
+            if earlier and earlier.get("data") == record["data"]:
+                record["tokens"] = earlier["tokens"]
+        return record
 
     def _check_same_job(self, plans: Iterable[Plan]) -> None:
         if self.team.size > 1:
@@ -261,7 +273,7 @@ def _announce(job: Job, targets: Sequence[Target]) -> None:
 def _dump(plan: Plan, several: bool) -> dump.Dump | None:
     if plan.options.dump is None:
         return None
-    return dump.Dump(Path(plan.options.dump).expanduser() / (plan.recipe.main.scheme.name if several else ""))
+    return dump.Dump(expanded(plan.options.dump) / (plan.recipe.main.scheme.name if several else ""))
 
 
 def _check_verdicts(results: list[Result], max_kl: float | None) -> None:
@@ -270,8 +282,7 @@ def _check_verdicts(results: list[Result], max_kl: float | None) -> None:
             raise BitpressError(f"{result.out} is whole, but has no verdict to hold to --max-kl. Try `bitpress eval`.")
         if (verdict := result.verdict) and not verdict.passed:
             raise QualityError(
-                f"{result.out} is whole, but its KL divergence of {verdict.kl:.3g} is above the limit of "
-                f"{verdict.max_kl:g}. Use more bits, or --skip the worst layers "
+                f"{result.out} is whole, but {verdict.failure}. Use more bits, or --skip the worst layers "
                 f"({', '.join(map(str, verdict.worst_layers))}). To accept it, raise --max-kl.",
                 results,
             )

@@ -30,7 +30,8 @@ _BY_FLAG = {name.lower(): name for name in VERSIONS}
 
 class Gpu(NamedTuple):
     name: str
-    sm: int
+    sm: int | None
+    """None for a CPU."""
     gigabytes: float | None = None
     teraflops: float | None = None
     bandwidth: float | None = None
@@ -109,16 +110,26 @@ def to_add(engine: str, model: Architecture) -> list[dict[str, Any]]:
     return [entry for entry in entries if _meets(model.name, entry.get("architecture", model.name))]
 
 
-def announce(standings: Mapping[str, str | None], progress: Progress) -> None:
-    if able := [engine for engine, reason in standings.items() if reason is None]:
-        progress.note(f"The output loads in {', '.join(able)}.")
-    if unknown := [engine for engine, reason in standings.items() if reason == NOT_CHECKED]:
-        progress.note(f"Not checked with this model class and scheme: {', '.join(unknown)}.")
-    for place, (engine, reason) in enumerate(standings.items()):
-        if reason not in (None, NOT_CHECKED):
-            expected = place == 0 or engine == "transformers"  # those that people will try first
+def announce(format: str, contents: Contents, serving: Serving, progress: Progress) -> None:
+    """Warns of engines that would load wrong numbers, and of the format's usual one if it would load none."""
+    for engine in dict.fromkeys(map(_engine_of, FORMATS[format].readers)):
+        broken = _broken(engine, format, contents, serving)
+        if reason := next(
+            (why for rule, _, why in broken if rule.get("misreads") or engine == usual_reader(format)), None
+        ):
             remedy = " In Python, use bitpress.load." if engine == "transformers" else ""
-            (progress.warn if expected else progress.note)(f"{engine} does not load {reason}.{remedy}")
+            progress.warn(f"{engine} does not load {reason}.{remedy}")
+
+
+def server_command(standings: Mapping[str, str | None], options: Options) -> list[str]:
+    """For the engine that was asked for, or else the first that is known to load it, or not known not to."""
+    asked = Serving.of(options).engine
+    able = [name for wanted in (None, NOT_CHECKED) for name, why in standings.items() if why == wanted]
+    engine = asked or next((name for name in able if name in _DATA["servers"]), None)
+    if engine not in able or (words := _DATA["servers"].get(engine)) is None:
+        return []
+    flags = [words[name].format(value) for name in words if name != "command" and (value := getattr(options, name))]
+    return " ".join([words["command"], *flags]).split()
 
 
 def _broken(
@@ -157,6 +168,7 @@ def _facts(engine: str, contents: Contents, serving: Serving) -> Iterator[tuple[
         "act_order": contents.act_order,
         "experts_alike": len(contents.of_experts) < 2,
         "sm": gpu and gpu.sm,
+        "on_cpu": gpu is not None and gpu.sm is None,
         "tp": tp,
         "ep": ep,
         "heads": heads,
@@ -221,6 +233,10 @@ def _find_gpu(text: str) -> Gpu:
     for name, numbers in _DATA["gpus"].items():
         if plain == name.replace("-", ""):
             return Gpu(name, *numbers)
+    if plain == "CPU":
+        return Gpu("cpu", None)
     if found := re.fullmatch(r"SM(\d{2,3})", plain):
         return Gpu(f"sm{found[1]}", int(found[1]))
-    raise OptionError(f"--gpu is {text!r}; choose one of {', '.join(_DATA['gpus'])}, or a capability such as sm90.")
+    raise OptionError(
+        f"--gpu is {text!r}; choose one of {', '.join(_DATA['gpus'])}, cpu, or a capability such as sm90."
+    )

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..errors import BitpressError, listing
 from ..formats.reader import QuantizedCheckpoint
+from ..model.building import read_config
 from ..model.cache import cache_through
 from ..model.linears import Linear
-from ..model.skeleton import read_config, without_progress_bars
+from ..model.skeleton import without_progress_bars
 from ..model.watch import Watch
 from ..progress import Progress
 from ..verdict.decoded import Decoded, Rounding

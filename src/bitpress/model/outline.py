@@ -1,6 +1,6 @@
 """A source of which there is only a config: its tensors are those that transformers would save."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -9,13 +9,18 @@ from transformers.core_model_loading import revert_weight_conversion
 from ..checkpoint import Spec
 from ..checkpoint.location import Location, NoWeights
 from ..checkpoint.source import FLOATS, Source, Stored
-from .skeleton import build
+from .building import build
 
 
 class Outline(Source):
-    def __init__(self, location: Location, trust_remote_code: bool) -> None:
-        self._trust_remote_code, self._encoded = trust_remote_code, {}
+    def __init__(self, location: Location, trust_remote_code: bool, names: Collection[str] = ()) -> None:
+        """`names` are those of the tensors in the folder, which may tell the head."""
+        self._trust_remote_code, self._encoded, self._names, self.notes = trust_remote_code, {}, names, []
         Stored.__init__(self, location)
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._names
 
     def read(self, names: Iterable[str], mapped: bool = False) -> dict[str, Tensor]:
         raise NoWeights(f"{self.location.name} has no weights to read.")

@@ -23,7 +23,8 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.logging import set_tqdm_hook
 
 from ..checkpoint.source import Source, Stored
-from ..errors import BitpressError, gist, listing
+from ..errors import BitpressError, listing
+from .building import build, writes_text
 
 _MEDIA = re.compile(r"\b(vision|visual|image|audio|speech|multi_modal|connector)[_.]")
 
@@ -56,7 +57,8 @@ class Skeleton:
     ) -> None:
         self.source, self.dtype, self.halved = source, dtype, halved
         self.model = build(config or source, dtype, trust_remote_code)
-        self.head: nn.Module | None = self.model.get_output_embeddings()
+        self.head: nn.Module | None = self.model.get_output_embeddings() if writes_text(self.model) else None
+        """Of a language model. Any other is small, and is loaded with the embeddings."""
         self._rules = get_model_conversion_mapping(self.model)
         self._renamings = _renamings(self._rules)
         self._names = {module: name for name, module in self.model.named_modules()}
@@ -82,7 +84,10 @@ class Skeleton:
     @property
     def context(self) -> int | None:
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return positions if positions and positions > 0 else None
+        # RoBERTa and its kin count positions from after the padding's id.
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        unused = 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1
+        return positions - unused if positions and positions > 0 else None
 
     @property
     def vocabulary(self) -> int:
@@ -122,6 +127,9 @@ class Skeleton:
     def block_of(self, name: str) -> int | None:
         number = name.removeprefix(self._stack_prefix).partition(".")[0]
         return int(number) if name.startswith(self._stack_prefix) and number.isdecimal() else None
+
+    def name_of(self, module: nn.Module) -> str:
+        return self._names[module]
 
     def block_name(self, block: int) -> str:
         return f"{self._stack_prefix}{block}"
@@ -287,10 +295,15 @@ class Skeleton:
         if missing := [name for name in self._empty if name not in self.origins and self.is_needed(name)]:
             raise BitpressError(
                 f"The source lacks {listing(missing)}, which {type(self.model).__name__} needs. "
-                "Check that config.json belongs to these weights and that no shard is missing."
+                "Its files are whole, so config.json names the wrong class, or only part of the model was saved."
             )
         for name, (origin, *_) in self.origins.items():
             found, wanted = self.source.specs[origin.name].shape, tuple(self._empty[name].shape)
+            if found == (0,) != wanted:
+                raise BitpressError(
+                    f"{origin.name} is empty, as DeepSpeed's ZeRO-3 saves weights that it has not gathered. "
+                    "Join the checkpoint with its zero_to_fp32.py."
+                )
             if origin.part is None and found != wanted:
                 raise BitpressError(
                     f"{origin.name} has the shape {list(found)}, but config.json asks for {list(wanted)}. "
@@ -313,49 +326,6 @@ def loaded_names(source: Stored, modules: Iterable[str]) -> dict[str, str]:
 
 def _renamings(rules: list[Any]) -> list[Any]:
     return [rule for rule in rules if isinstance(rule, WeightRenaming)]
-
-
-def auto_class(source: Stored, config: Any) -> Any:
-    """A checkpoint with a vision tower is built with it, so that its tensors keep their names."""
-    remote = source.config.get("auto_map") or {}
-    with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    with_images |= "AutoModelForImageTextToText" in remote
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote
-    saved_as_causal = any(name.endswith("ForCausalLM") for name in config.architectures or ())
-    if with_images and not (causal and saved_as_causal):
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
-def read_config(source: Stored, trust_remote_code: bool) -> Any:
-    config = transformers.AutoConfig.from_pretrained(source.location.folder, trust_remote_code=trust_remote_code)
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)  # `Source` hands out decoded weights
-        vars(part).pop("transformers_weights", None)
-    return config
-
-
-def build(source: Stored, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    try:
-        config = read_config(source, trust_remote_code)
-        if getattr(config, "is_encoder_decoder", False):
-            raise ValueError("it is an encoder-decoder model")
-        with torch.device("meta"):
-            # Eager experts multiply by one expert's matrix at a time, which is what lets us watch them.
-            model = auto_class(source, config).from_config(
-                config, dtype=dtype, trust_remote_code=trust_remote_code, experts_implementation="eager"
-            )
-    except Exception as error:  # the model's own code can fail in any way
-        if source.config.get("auto_map") and not trust_remote_code:
-            raise BitpressError(
-                f"{source.location.name} comes with its own Python code. If you trust it, pass --trust-remote-code."
-            ) from error
-        raise BitpressError(
-            f"transformers {transformers.__version__} cannot build {source.location.name} as a causal language model "
-            f"or an image-text model: {gist(error)}. A new architecture may need a newer "
-            "transformers."
-        ) from error
-    return model.eval()
 
 
 @contextmanager

@@ -74,6 +74,8 @@ class Forward(threading.Thread):
         self.tokens, self.length = batch.numel(), batch.shape[1]
         self._model, self._batch, self._depth = model, batch, depth
         self._scout, self._to_head, self._logits = scout or to_head, to_head, None
+        self.outputs: Tensor | None = None
+        """Once it has gone `to_head` in a model that writes no text: what that gives, for each token if it can."""
         self._spill, self._shelf = spill, NOWHERE
         self._calls: SimpleQueue[Call | Callable[[], Tensor] | Exception | None] = SimpleQueue()
         self._outputs: SimpleQueue[Any] = SimpleQueue()
@@ -95,8 +97,11 @@ class Forward(threading.Thread):
         # A thread that used several cores would keep a pool of workers of its own, and there can be hundreds of us.
         use_one_core()
         try:
-            with torch.no_grad(), _ProductsOnMainThread():
-                self._logits = getattr(self._model(input_ids=self._batch, use_cache=False), "logits", None)
+            with torch.no_grad(), _ProductsOnMainThread() as products:
+                returned = self._model(input_ids=self._batch, use_cache=False)
+            self._logits = getattr(returned, "logits", None)
+            if self._to_head:  # a classifier scores every token in its last product, and then keeps one
+                self.outputs = getattr(returned, "last_hidden_state", products.last)
             self._calls.put(None)
         except _Abandoned:
             pass
@@ -191,9 +196,14 @@ def waiting_at(block: int, forwards: list[Forward]) -> list[Forward]:
 class _ProductsOnMainThread(TorchFunctionMode):
     """cuBLAS keeps a workspace of up to 32 MiB for each thread that has multiplied, be it only for a rotary table."""
 
+    last: Tensor | None = None
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         work = partial(func, *args, **kwargs or {})
-        return _hand_over(work) if func in PRODUCTS or func is torch.einsum else work()
+        if func not in PRODUCTS and func is not torch.einsum:
+            return work()
+        self.last = _hand_over(work)
+        return self.last
 
 
 def _pause(block: int, *args: Any, **kwargs: Any) -> Any:

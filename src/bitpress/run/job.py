@@ -40,7 +40,8 @@ def open_model(
 
 def open_alone(stored: QuantizedCheckpoint, options: Options) -> Decoded:
     """A checkpoint with no source at hand: its own config says where each tensor belongs."""
-    skeleton = open_model(Outline(stored.location, options.trust_remote_code), options, devices.CPU, to_run=False)
+    outline = Outline(stored.location, options.trust_remote_code, stored.names)
+    skeleton = open_model(outline, options, devices.CPU, to_run=False)
     return Decoded.of(skeleton, stored, devices.CPU)
 
 

@@ -56,7 +56,8 @@ def write_report(folder: Path, job: Job, target: Target, record: Record, result:
     pages.filters |= {"size": size, "percent": "{:.1%}".format, "count": "{:,}".format}
     page = pages.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
     projections = list(dict.fromkeys(name for layer in report["layers"] for name in layer["projections"]))
-    (folder / f"{NAME}.html").write_text(page.render(report, projections=projections), "utf-8", "replace")
+    html = page.render(report, projections=projections, grade=result.verdict and result.verdict.grade)
+    (folder / f"{NAME}.html").write_text(html, "utf-8", "replace")
 
 
 def moved_far(plan: Plan, record: Record) -> dict[str, float]:

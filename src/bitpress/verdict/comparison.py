@@ -20,8 +20,9 @@ from ..model.spill import Spill
 from ..model.stream import Forward, hidden_states, move_on, paused, waiting_at
 from ..model.watch import See, Watch
 from ..progress import Progress
-from ..result import Verdict
+from ..result import HeadKind, Verdict
 from ..team import ALONE, Team
+from . import heads
 from .decoded import Decoded
 
 # By the fewest bits of any weight. Sound runs stay well below these, even on a 135M model (docs/quality.md).
@@ -143,11 +144,13 @@ class Comparison:
         of_output, of_change = ((one / tokens.clamp_min(1)).sqrt().tolist() for one in sums)
         return of_output, of_change
 
-    def score(self, max_kl: float | None, report: Callable[[float], None]) -> tuple[float, list[Verdict]]:
-        """After the last block: the source's perplexity, and a verdict on each checkpoint."""
+    def score(self, max_kl: float | None, report: Callable[[float], None]) -> tuple[float | None, list[Verdict]]:
+        """After the last block: the source's perplexity if it has one, and a verdict on each checkpoint."""
         own: Tensor | Unscorable
+        kind = heads.kind_of_head(self._skeleton.model)
+        writes = kind == "language model"
         try:
-            own = self._sum_scores(report)
+            own = self._sum_scores(report) if writes else self._sum_choices(kind)
         except Unscorable as error:
             own = error
         sums = torch.zeros(())
@@ -155,21 +158,27 @@ class Comparison:
             if isinstance(one, Unscorable):
                 raise one
             sums = sums + one
-        (count, source_loss, _, _), *others = sums.tolist()
-        source_perplexity, verdicts = round(math.exp(source_loss / count), 4), []
-        for rival, (_, loss, divergence, agreement) in zip(self.rivals, others, strict=True):
+        (count, source_loss, *_), *others = sums.tolist()
+        if not count:
+            raise Unscorable("There are too few rows to compare its outputs on.")
+        source_perplexity, verdicts = round(math.exp(source_loss / count), 4) if writes else None, []
+        for rival, (_, loss, divergence, agreement, *squares) in zip(self.rivals, others, strict=True):
             kl, errors = round(max(divergence / count, 0), 6), self.layer_errors(rival)[0]
             limit = by_bits(MAX_KL, rival.model.least_bits) if max_kl is None else max_kl
+            off = None if writes else round(min(math.sqrt(squares[0] / max(squares[1], 1e-30)), RUINED), 6)
             verdicts.append(
                 Verdict(
                     kl=kl,
                     top1_agreement=round(agreement / count, 6),
-                    perplexity=round(math.exp(loss / count), 4),
+                    perplexity=round(math.exp(loss / count), 4) if writes else None,
                     source_perplexity=source_perplexity,
-                    tokens=int(count),
+                    head=kind,
+                    output_error=off,
+                    tokens=int(count) if writes else sum(self._team.gather(self._tokens)),
                     data=self._data,
                     max_kl=limit,
-                    passed=kl <= limit,
+                    # Between two choices, even a ruined model has a small divergence.
+                    passed=kl <= limit and (max_kl is not None or (off or 0) <= heads.MAX_OUTPUT_ERROR),
                     worst_layers=sorted(range(len(errors)), key=errors.__getitem__, reverse=True)[:WORST_LAYERS],
                     layer_errors=[round(error, 6) for error in errors],
                 )
@@ -190,6 +199,19 @@ class Comparison:
                 for targets, *chunks in zip(batch[:, 1:].flatten().split(step), *logits, strict=True):
                     sums += torch.stack(list(_scores(targets, chunks))).cpu()
                     report(len(targets) / self._tokens)
+        return sums
+
+    def _sum_choices(self, kind: HeadKind) -> Tensor:
+        """As `_sum_scores`, for other heads. Two more columns sum the squares of the error and of the spread."""
+        outputs = [heads.outputs_of(forwards) for forwards in (self._sources, *(one.forwards for one in self.rivals))]
+        sums = torch.zeros(len(outputs), 6, dtype=torch.float64)
+        stride = -(-len(outputs[0]) // heads.NEIGHBOURS)  # so that each part has tokens of every row
+        for start in range(stride if len(outputs[0]) > 1 else 0):
+            parts = [one[start::stride] for one in outputs]
+            logits = [heads.choices(part, kind) for part in parts]
+            scores = torch.stack(list(_scores(logits[0].argmax(1), logits)))
+            errors = torch.stack([heads.output_error(part, parts[0], kind) for part in parts])
+            sums += torch.cat([scores, errors.nan_to_num(math.inf)], 1).cpu()
         return sums
 
 
