@@ -21,7 +21,7 @@ CONTESTS = {
         {
             "default": {},
             "python": {},
-            "gptq": GPTQ,
+            "awq+gptq": {"method": "awq+gptq"},
             "fast": {"effort": "fast"},
             "best": {"effort": "best"},
             "built-in": {"data": None, "samples": None},
@@ -60,8 +60,10 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--jobs", nargs="+", help="default: all of the contest's")
+    parser.add_argument("--peer-float32", action="store_true", help="run llm-compressor in float32")
     args = parser.parse_args()
     (script, *peer_words), jobs = CONTESTS[args.contest]
+    peer_words += ["--float32"] * args.peer_float32
     if args.contest == "w4a8" and args.judge:
         peer_words += ["--judge", args.judge]
 

@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="JSONL rows of input_ids")
     parser.add_argument("--group-size", type=int, required=True)
     parser.add_argument("--method", choices=["gptq", "awq", "smoothquant"], default="gptq")
+    parser.add_argument("--float32", action="store_true", help="which is slower, and more accurate")
     args = parser.parse_args()
     if not torch.accelerator.is_available():
         torch.Tensor.pin_memory = lambda tensor: tensor  # its AWQ pins memory, which needs a GPU
@@ -38,7 +39,9 @@ def main() -> None:
     rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
     dataset = Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]})
     has_halves = torch.accelerator.is_available() or torch.cpu._is_avx512_bf16_supported()  # else ten times slower
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16" if has_halves else "float32")
+    model = AutoModelForCausalLM.from_pretrained(
+        args.model, dtype="bfloat16" if has_halves and not args.float32 else "float32"
+    )
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     oneshot(
