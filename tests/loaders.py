@@ -5,6 +5,7 @@ import re
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -13,11 +14,13 @@ from readers import read_parts
 from tiny import logits, quantization_config, read_tensors, token_rows
 
 import bitpress
+from bitpress.formats import FORMATS
 
 NO_KERNEL = re.compile(
     r"Failed to find a kernel|No \w+ MoE backend|MoE backend: NONE|Marlin (FP4 not available|does not support)"
     r"|No compressed-tensors compatible scheme.*num_bits=4, type='int'.*num_bits=8, type='float'"  # which needs sm_90
     r"|static_scaled_fp8_quant\(\) expected|no attribute 'silu_and_mul_quant'|Unknown quantization method: w4afp8"
+    r"|mat1 must be a 2D tensor"  # the int8 kernel for AMX, in classes that vLLM runs with transformers' code
 )
 LOGIT_LIMIT = 0.15  # some kernels round activations to 8 bits; one wrong matrix gives 0.3 or more
 
@@ -71,7 +74,8 @@ def check_transformers(folder, auto):
 
 
 def save_decoded(folder, plain):
-    decoded(folder).save_pretrained(plain)
+    with patch.object(FORMATS["bitsandbytes"], "stays_packed", False):
+        decoded(folder).save_pretrained(plain)
     as_published(plain)
 
 

@@ -57,8 +57,7 @@ def test_architecture(kind, tmp_path, run):
     assert kind == "mllama" or all(tokens or "experts" in name for name, tokens in result.starved.items())
     if kind in IMAGE_TEXT:
         assert "vision or audio" in result.left
-    warned = any("transformers does not load" in note for note in result.notes)
-    assert not warned or kind in DECODED
+    assert result.engines["transformers"] in (None, "not checked") or kind in DECODED
     if kind not in DECODED:
         save_file(decompress(result.out), source / "model.safetensors")
         torch.testing.assert_close(logits(load_quantized(result.out, auto)), logits(auto.from_pretrained(source)))

@@ -41,9 +41,10 @@ def test_transformers_loads_experts(moe, run, computed, options):
 
 
 @pytest.mark.parametrize("options", [{"skip": "*layers.0.mlp.experts*"}, {"asymmetric": True}], ids=str)
-def test_what_transformers_cannot_load_is_said_first_and_is_still_sound(moe, run, computed, options):
+def test_what_transformers_cannot_load_is_said_and_is_still_sound(moe, run, computed, options):
     result = run(moe, **options)
-    assert any("transformers does not load" in note for note in result.notes)
+    assert result.loading("OUT") == "bitpress.load('OUT')"
+    assert "experts" in result.engines["transformers"]
     decoded = decompress(result.out)
     assert all(torch.equal(decoded[f"{name}.weight"], weight.bfloat16()) for name, weight in computed.items())
 

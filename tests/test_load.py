@@ -98,6 +98,14 @@ def test_qlora_on_experts_in_four_bits(kind, tmp_path, run):
     assert model.eval().generate(rows, max_new_tokens=2, min_new_tokens=2).shape == (2, 26)
 
 
+def test_nf4_is_saved_as_its_adapter_alone(moe, run, tmp_path):
+    model = load(run(moe, scheme="nf4").out)
+    with pytest.raises(BitpressError, match="Save the adapter"):
+        model.save_pretrained(tmp_path / "whole")
+    get_peft_model(model, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    assert len(read_tensors(tmp_path / "adapter")) == 4
+
+
 def test_nf4_says_what_to_install(llama, run, monkeypatch):
     monkeypatch.delitem(sys.modules, "bitpress.loading.nf4", raising=False)
     monkeypatch.setitem(sys.modules, "bitsandbytes.functional", None)

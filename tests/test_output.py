@@ -58,7 +58,7 @@ def test_side_files_are_copied_and_the_rest_is_not(own_llama, run, tmp_path):
 
 def test_what_the_model_does_not_need_stays_behind(own_llama, run, tmp_path):
     private = "secrets.env token.txt calib.jsonl train.py data/rows.jsonl wandb/run/log.txt checkpoint-9/tokenizer.json"
-    files = dict.fromkeys([*private.split(), "adapter_config.json"], "PRIVATE") | {
+    files = dict.fromkeys([*private.split(), "trainer_state.json"], "PRIVATE") | {
         "processor_config.json": json.dumps({"auto_map": {"AutoProcessor": "own.Processor"}}),
         "own.py": "from .parts.more import x\nopen('table.csv')",
         "parts/more.py": "",

@@ -133,4 +133,4 @@ def test_every_rule_is_well_formed(glm, run, monkeypatch):
         named = {name for _, name, _, _ in string.Formatter().parse(rule["refuses"]) if name}
         assert {*rule.get("when", {}), *rule.get("needs", {}), *named} <= {"format", *seen[0][1]}
         assert rule["read_from"].keys() <= data["versions"].keys()
-        assert rule.keys() <= {"read_from", "when", "needs", "refuses", "leave"}
+        assert rule.keys() <= {"read_from", "when", "needs", "refuses", "leave", "misreads"}

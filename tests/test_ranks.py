@@ -124,7 +124,7 @@ def test_torchrun_as_two_nodes(llama, tmp_path):
         for node in range(2)
     ]
     finish(*nodes)
-    assert [node.communicate()[0].count(b"Verdict") for node in nodes] == [1, 0]
+    assert [node.communicate()[0].count(b"Quality") for node in nodes] == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,8 @@ def test_a_linear_that_text_never_reaches_gets_no_guessed_scale(tmp_path, run):
 def test_the_run_and_the_card_name_the_engines_that_fail(glm, run, options, engine, reason):
     result = run(glm, **options)
     assert reason in result.engines[engine]
-    assert any(note.startswith(f"{engine} does not load") and reason in note for note in result.notes)
+    warned = any(note.startswith(f"{engine} does not load") and reason in note for note in result.notes)
+    assert warned == (options["scheme"] != "nvfp4")  # only of the format's usual engine, and of one that misreads it
     assert f"- {engine} does **not** load {result.engines[engine]}." in (result.out / "README.md").read_text()
 
 
@@ -243,7 +244,7 @@ def test_mlu_has_its_side_files_and_one_smoothing_vector_for_all_experts(glm, ru
     assert parts.keys() == {"qweight", "per_channel_scale", "smooth", "qzeros"}
     assert (len(info), info[f"{name}.weight"][0]) == (27, parts["per_channel_scale"].max())
     assert torch.equal(parts["smooth"], tensors[name.replace(".0.", ".3.") + ".smooth"])
-    own = read_tensors(run(glm, scheme="w8a8", format="mlu", per_expert_smoothing=True).out)
+    own = read_tensors(run(glm, scheme="w8a8", format="mlu", per_expert_smoothing=True, only="*").out)
     assert not torch.equal(own[f"{name}.smooth"], own[name.replace(".0.", ".3.") + ".smooth"])
 
 

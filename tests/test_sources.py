@@ -113,8 +113,9 @@ def test_mxfp4_gives_the_same_as_transformers_decoding(tmp_path, run):
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "bitsandbytes", "compressed-tensors"])
 def test_other_quantized_sources_are_refused_by_name(own_llama, run, method):
+    codes = {"model.layers.0.mlp.up_proj.qweight": torch.zeros(8, 8, dtype=torch.int32)}
     with pytest.raises(BitpressError, match=f"already quantized with {method}"):
-        run(rewrite(own_llama, quantization_config={"quant_method": method, "format": "pack-quantized"}))
+        run(rewrite(own_llama, codes, quantization_config={"quant_method": method, "format": "pack-quantized"}))
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def see(scheme: Scheme, weight: Quantized, parts: Mapping[str, Tensor]) -> Seen:
     return Seen(
         scheme,
         weight.shape,
-        weight[:: -(-len(weight.codes) // 16)].dequantize().abs().mean(1).median().item(),
+        weight[:: -(-len(weight.codes) // 16)].effective().abs().mean(1).median().item(),
         {what: values.flatten().tolist() for what, values in shared.items() if values is not None},
         act_order=weight.places is not None,
         signed=bool((weight.scales < 0).any()),

@@ -98,7 +98,7 @@ def _command(source: Location, recipe: Mapping[str, Any], data: Sequence[Mapping
     chosen = {**recipe, "revision": source.commit, "data": [item["name"] for item in data if item["kind"] == "named"]}
     words = ["bitpress", "quantize", source.name, "OUT", *(["--recipe", "recipe.toml"] if chosen.pop("layers") else [])]
     implied = {"format": "compressed-tensors", "weight_scales": "group"}
-    defaults |= implied | ({"activations": "none"} if recipe["scheme"].endswith("a16") else {})
+    defaults |= implied | ({"activations": "none"} if re.fullmatch("w.a16|nf4|aqlm.*", recipe["scheme"]) else {})
     for name, value in chosen.items():
         if value is True:
             words.append(flag(name))

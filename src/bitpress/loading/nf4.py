@@ -31,6 +31,11 @@ def keep_packed(model: Any, stored: QuantizedCheckpoint, linears: Mapping[Linear
     else:
         setattr(module, attribute, nn.Parameter(_packed(module.get_parameter(attribute), stored, linears), False))
     model.is_loaded_in_4bit = True  # which PEFT looks for
+    model.save_pretrained = _refuse_to_save
+
+
+def _refuse_to_save(*_: object, **__: object) -> None:
+    raise BitpressError("NF4 weights do not change, so the folder that they came from is their copy. Save the adapter.")
 
 
 def _linear4bit(plain: nn.Linear, parts: dict[str, Tensor]) -> nn.Module:

@@ -108,13 +108,13 @@ def _refuse_drafts(source: Stored) -> None:
 
 def _refuse_other_kinds(source: Stored, config: Any) -> None:
     saved_as = config.architectures or ()
+    # A model with code of its own may have another name for the size of its vocabulary.
+    has_tokens = hasattr(config.get_text_config(), "vocab_size") or source.config.get("auto_map")
     if getattr(config, "is_encoder_decoder", False) or source.config.get("is_encoder_decoder"):
         kind = "an encoder-decoder model"
     elif any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in saved_as):
         kind = "a masked language model"
-    elif not hasattr(config.get_text_config(), "vocab_size") or any(
-        "CTC" in name for name in config.architectures or ()
-    ):
+    elif not has_tokens or any("CTC" in name for name in saved_as):
         kind = "a model of images or sound"
     else:
         return
