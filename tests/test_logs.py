@@ -73,6 +73,15 @@ SHAPES = {
         {"instruction": "Why?", "output": "So.", "system": "Be brief.", "history": [["Why?", "So."]]},
         {"messages": [SYSTEM, ASKED, ANSWER, ASKED, ANSWER]},
     ),
+    "metharme": ({"prompt": "Why?", "generation": "So."}, SHORT),
+    "question on an article": (
+        {"article": "Rain.", "question": "Why?", "answer": "So."},
+        {"messages": [{"role": "user", "content": "Why?\n\nRain."}, ANSWER]},
+    ),
+    "sharegpt preferences": (
+        {"conversations": [{"from": "human", "value": "Why?"}], "chosen": {"from": "gpt", "value": "So."}},
+        SHORT,
+    ),
     "question and answer": ({"question": "Why?", "answer": "So."}, SHORT),
     "multiple choice": ({"question": "Why?", "choices": ["As.", "So."], "answer": "So."}, SHORT),
     "openorca": ({"system_prompt": "Be brief.", "question": "Why?", "response": "So."}, CHAT),

@@ -65,7 +65,7 @@ def json_rows(path: Path, field: str | None) -> Iterator[Record]:
 
 
 def table_rows(path: Path, field: str | None) -> Iterator[Record]:
-    wanted = {field.lower()} if field else {*CONTENT_KEYS, "request"}
+    wanted = {field.lower()} if field else {*CONTENT_KEYS, "request", "request_body", "proxy_server_request"}
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
     with _text(path) as file:
         lines, taken = _lines(file, path), list[str]()

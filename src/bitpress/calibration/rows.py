@@ -12,10 +12,10 @@ IDS = ("input_ids", "prompt_token_ids")
 TURNS = ("messages", "conversations", "conversation", "contents")
 TEXTS = ("text", "prompt")
 QUESTIONS = ("instruction", "question", "query", "problem", "input", "inputs")
-CONTEXTS = ("input", "context")  # which follow a question
+CONTEXTS = ("input", "context", "article")  # which follow a question
 SYSTEM_PROMPTS = ("system", "system_prompt", "system_instruction", "systeminstruction", "instructions")
 _OF_APIS = ("choices", "candidates", "message", "content")
-ANSWERS = ("completion", *_OF_APIS, "response", "output", "solution", "answer", "targets", "chosen")
+ANSWERS = ("completion", *_OF_APIS, "response", "output", "generation", "solution", "answer", "targets", "chosen")
 TEMPLATE_OPTIONS = ("reasoning_effort", "documents")  # beside chat_template_kwargs, as vLLM passes them
 # Objects that hold further keys of the row: those of requests, then those of responses.
 ENVELOPES = (
