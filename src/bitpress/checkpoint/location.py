@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
+    constants,
     file_exists,
     is_offline_mode,
     parse_safetensors_file_metadata,
@@ -176,6 +177,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _snapshot(name: str, revision: str | None, **options: Any) -> Path:
+    # Set-ups for mirrors ask for timeouts of decades, which overflow the system call that the HTTP client waits in.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 2**20)
     try:
         return Path(snapshot_download(name, revision=revision, **options))
     except HFValidationError:
