@@ -20,7 +20,7 @@ NO_KERNEL = re.compile(
     r"Failed to find a kernel|No \w+ MoE backend|MoE backend: NONE|Marlin (FP4 not available|does not support)"
     r"|No compressed-tensors compatible scheme.*num_bits=4, type='int'.*num_bits=8, type='float'"  # which needs sm_90
     r"|static_scaled_fp8_quant\(\) expected|no attribute 'silu_and_mul_quant'|Unknown quantization method: w4afp8"
-    r"|cpu_gemm_wna16|does not support apply_router_weight_on_input"
+    r"|cpu_gemm_wna16|convert_weight_packed|does not support apply_router_weight_on_input"
     r"|mat1 must be a 2D tensor"  # the int8 kernel for AMX, in classes that vLLM runs with transformers' code
 )
 LOGIT_LIMIT = 0.15  # some kernels round activations to 8 bits; one wrong matrix gives 0.3 or more

@@ -85,6 +85,7 @@ class Vllm:
         from vllm.platforms import current_platform
 
         type(current_platform).supported_quantization = []
+        import_module("vllm.v1.attention.backends.cpu_attn").CPUAttentionBackend.supports_kv_cache_dtype = bool
         get_quantization_config("compressed-tensors")._check_scheme_supported = staticmethod(lambda *_, **__: True)
         kernels = {r"(init|choose)_\w+_kernel": MagicMock(__name__=""), r"select_\w+_backend": (MagicMock(),) * 2}
         marlin = import_module("vllm.model_executor.layers.fused_moe.oracle.int_wna16").WNA16MoEBackend.MARLIN
@@ -108,7 +109,7 @@ class Vllm:
         small = {"language_model_only": True, "max_num_batched_tokens": 128, "max_num_seqs": 1}
         engine = LLM(folder, max_logprobs=-1, **small, **dict(self.settings))
         sampling = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
-        (output,) = engine.generate({"prompt_token_ids": ids}, sampling)
+        (output,) = engine.generate({"prompt_token_ids": ids}, sampling, use_tqdm=False)
         return torch.tensor([[step[token].logprob for token in sorted(step)] for step in output.prompt_logprobs[1:]])
 
 
