@@ -71,15 +71,10 @@ def test_a_hub_error_is_not_taken_for_a_missing_file(run, busy_hub, tmp_path):
         run("owner/tiny")
 
 
-def test_a_timeout_of_decades_still_reaches_the_hub(run, busy_hub, monkeypatch):
+def test_a_timeout_of_decades_still_reaches_the_hub(busy_hub, monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
     with pytest.raises(BitpressError, match="403"):
-        run("owner/tiny")
-    with pytest.raises(huggingface_hub.errors.HfHubHTTPError, match="403"):
-        huggingface_hub.get_hf_file_metadata(
-            huggingface_hub.hf_hub_url("owner/tiny", "config.json"),
-            timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT,
-        )
+        Location(tmp_path, "owner/tiny", COMMIT).weight_files()
 
 
 @pytest.mark.parametrize("style", ["auto", "json"])

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any
 
 from huggingface_hub import (
     constants,
-    file_exists,
+    get_hf_file_metadata,
+    hf_hub_url,
     is_offline_mode,
     parse_safetensors_file_metadata,
     snapshot_download,
@@ -96,22 +98,20 @@ class Location:
         if not self.commit or path.is_file() or path.suffix != ".safetensors" or is_offline_mode():
             return None
         name = path.relative_to(self.folder).as_posix()
-        try:
+        # If the file is damaged or absent, downloading it will say so.
+        with _asking_hub(self.name), suppress(SafetensorsParsingError, EntryNotFoundError):
             found = parse_safetensors_file_metadata(self.name, name, revision=self.commit)
-        except (SafetensorsParsingError, EntryNotFoundError):  # downloading it will say what is wrong
-            return None
-        except Exception as error:
-            raise _hub_error(self.name, error) from error
-        return {key: (tensor.shape, tensor.dtype) for key, tensor in found.tensors.items()}
+            return {key: (tensor.shape, tensor.dtype) for key, tensor in found.tensors.items()}
+        return None
 
     def _is_on_hub(self, name: str) -> bool:
         """What is in the cache settles it, so that a cached model needs no network."""
         if not self.commit or is_offline_mode() or self._has_cached_weights():
             return False
-        try:
-            return file_exists(self.name, name, revision=self.commit)
-        except Exception as error:  # the hub client's own errors, and those of whichever HTTP library it uses
-            raise _hub_error(self.name, error) from error
+        with _asking_hub(self.name), suppress(EntryNotFoundError):
+            url = hf_hub_url(self.name, name, revision=self.commit)
+            return bool(get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
+        return False
 
     def _has_cached_weights(self) -> bool:
         indexes = [path for name in _WEIGHTS if name.endswith(".json") and (path := self.folder / name).exists()]
@@ -177,27 +177,28 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _snapshot(name: str, revision: str | None, **options: Any) -> Path:
+    with _asking_hub(name):
+        return Path(snapshot_download(name, revision=revision, **options))
+
+
+@contextmanager
+def _asking_hub(name: str) -> Iterator[None]:
     # Set-ups for mirrors ask for timeouts of decades, which overflow the system call that the HTTP client waits in.
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 2**20)
     try:
-        return Path(snapshot_download(name, revision=revision, **options))
+        yield
     except HFValidationError:
         raise BitpressError(f"{name} is neither a folder nor a hub id such as owner/model.") from None
-    except Exception as error:  # the hub client's own errors, and those of whichever HTTP library it uses
-        raise _hub_error(name, error) from error
-
-
-def _hub_error(name: str, error: Exception) -> BitpressError:
-    said = f"The hub client said: {gist(error)}"
-    if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):
-        return BitpressError(
+    except (RepositoryNotFoundError, RevisionNotFoundError) as error:
+        raise BitpressError(
             f"{name} is not a folder here, and the hub does not give it. Check the name and the revision, and run "
-            f"`hf auth login` if the model is private or gated. {said}"
-        )
-    return Unreachable(
-        f"{name} could not be fetched from the hub, which is offline, busy or out of reach. Try again, or give a "
-        f"folder. {said}"
-    )
+            f"`hf auth login` if the model is private or gated. The hub client said: {gist(error)}"
+        ) from error
+    except Exception as error:  # the hub client's own errors, and those of whichever HTTP library it uses
+        raise Unreachable(
+            f"{name} could not be fetched from the hub, which is offline, busy or out of reach. Try again, or give a "
+            f"folder. The hub client said: {gist(error)}"
+        ) from error
 
 
 def _reporting(report: Callable[[float], None]) -> type[tqdm]:
