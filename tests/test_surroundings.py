@@ -28,7 +28,7 @@ def busy_hub(monkeypatch, tmp_path):
 
     class Busy(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_error(403)
+            self.send_error(404 if "mirrored" in self.path and self.path.endswith("model.safetensors") else 403)
 
         do_HEAD, log_message = do_GET, lambda *_: None
 
@@ -69,6 +69,11 @@ def test_a_hub_error_is_not_taken_for_a_missing_file(run, busy_hub, tmp_path):
             ask()
     with pytest.raises(BitpressError, match="could not be fetched from the hub"):
         run("owner/tiny")
+
+
+def test_a_mirrors_bare_404_means_that_there_is_no_such_file(busy_hub, tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "one.safetensors"}}))
+    assert Location(tmp_path, "owner/mirrored", COMMIT).weight_files()[0] == [tmp_path / "one.safetensors"]
 
 
 def test_a_timeout_of_decades_still_reaches_the_hub(busy_hub, monkeypatch, tmp_path):

@@ -21,6 +21,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import (
     EntryNotFoundError,
+    HfHubHTTPError,
     HFValidationError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
@@ -108,10 +109,14 @@ class Location:
         """What is in the cache settles it, so that a cached model needs no network."""
         if not self.commit or is_offline_mode() or self._has_cached_weights():
             return False
-        with _asking_hub(self.name), suppress(EntryNotFoundError):
-            url = hf_hub_url(self.name, name, revision=self.commit)
-            return bool(get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
-        return False
+        url = hf_hub_url(self.name, name, revision=self.commit)
+        with _asking_hub(self.name):
+            try:
+                return bool(get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
+            except HfHubHTTPError as error:
+                if error.response.status_code == 404:  # a mirror's has none of the headers that say what is missing
+                    return False
+                raise
 
     def _has_cached_weights(self) -> bool:
         indexes = [path for name in _WEIGHTS if name.endswith(".json") and (path := self.folder / name).exists()]
