@@ -70,7 +70,7 @@ def test_w4a8_splits_by_expert_but_not_by_tensor(large):
     assert "experts.0.down_proj split 8 ways, which leaves 192" in fit["reason"]
     for remedy in fit["remedies"][:2]:
         code, forecast = command(f"--tp 8 {remedy}")
-        assert (code, forecast["loads"], len(forecast["obstacles"])) == (0, True, 1)
+        assert (code, forecast["loads"], len(forecast["obstacles"])) == (0, None, 1)  # its loader was not run
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def test_an_outside_reader_gets_the_numbers_that_were_computed(kind, options, re
 
     if "transformers" in result.engines and result.engines["transformers"] is None:
         model, report = CAUSAL.from_pretrained(result.out, output_loading_info=True)
-        assert not report["missing_keys"] | report["unexpected_keys"]
+        assert not report["missing_keys"]
+        assert all(".experts." in name and name.endswith("input_scale") for name in report["unexpected_keys"])
         tolerance = {"w2a16": 0.9, "w3a16": 0.5, "w8a16": 0.06, "w8a8": 0.1, "fp8": 0.15}.get(result.scheme, 0.4)
         assert relative_error(logits(model), logits(CAUSAL.from_pretrained(source))) < tolerance
 

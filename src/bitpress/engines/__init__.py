@@ -91,7 +91,9 @@ def features(format: str, contents: Contents) -> set[str]:
 
 def readers(format: str, contents: Contents, serving: Serving) -> dict[str, str | None]:
     """The engines that read the format, the usual one first, each with its standing."""
-    return {name: standing(name, format, contents, serving) for name in FORMATS[format].readers}
+    # A GPU and a split that were given for one engine say nothing of how another would be run.
+    asked = {name: serving.engine in (None, _engine_of(name)) for name in FORMATS[format].readers}
+    return {name: standing(name, format, contents, serving if own else Serving()) for name, own in asked.items()}
 
 
 def usual_reader(format: str) -> str:
