@@ -15,10 +15,10 @@ from compare import windows
 from transformers import AutoModelForCausalLM
 
 from bitpress import Options
+from bitpress.config.schemes import make_scheme
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.gptq import factorize
-from bitpress.schemes import make_scheme
-from bitpress.stats import Accumulator, Needs
+from bitpress.methods.observers import InputObserver, Needs
 
 ROWS, HELD_OUT, LENGTH = 64, 16, 512
 
@@ -66,7 +66,7 @@ def matrices(name: str, linears: list[str], text: Path) -> dict[str, tuple[torch
 
 @torch.no_grad()
 def ours(weight: torch.Tensor, rows: torch.Tensor, grid: object, tolerance: float | None) -> tuple[float, torch.Tensor]:
-    sums = Accumulator(rows.shape[1], rows.device, Needs())
+    sums = InputObserver(rows.shape[1], rows.device, Needs())
     sums.add_moments(rows, LENGTH)
     inputs, began = sums.statistics(keep=False), time.perf_counter()
     solved = aqlm(weight, factorize(inputs, grid), grid, Search(Options().beam, tolerance), lambda share: None)

@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 import bitpress
 from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
-from bitpress.model.skeleton import Skeleton
-from bitpress.model.spill import Spill
-from bitpress.model.stream import hidden_states, paused
+from bitpress.model.batch import Batch
+from bitpress.model.forward import hidden_states, paused
+from bitpress.model.lazy import LazyModel
+from bitpress.model.offload import ActivationOffload
 
 CPU = torch.device("cpu")
 
@@ -25,27 +26,27 @@ CPU = torch.device("cpu")
 @torch.no_grad()
 def check_streaming(folder, auto):
     """Every block, loaded alone, gives what it gives inside the model that `from_pretrained` loads."""
-    skeleton = Skeleton(Source(locate(folder, None)), torch.float32, trust_remote_code=False)
-    names = {module: name for name, module in skeleton.model.named_modules()}
+    lazy = LazyModel(Source(locate(folder, None)), torch.float32, trust_remote_code=False)
+    names = {module: name for name, module in lazy.model.named_modules()}
     whole = auto.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     batches, wanted, found = [token_rows(2, 24), token_rows(1, 13)], {}, {}
-    for index, block in enumerate(skeleton.blocks):
+    for index, block in enumerate(lazy.blocks):
         whole.get_submodule(names[block]).register_forward_hook(
             lambda module, args, output, index=index: wanted.setdefault(index, []).append(hidden_states(output).clone())
         )
     for batch in batches:
         whole(input_ids=batch, use_cache=False)
 
-    skeleton.prepare_to_run(CPU)
-    with paused(skeleton.model, skeleton.blocks, batches, Spill()) as forwards:
-        skeleton.release_embeddings()
-        for index, block in enumerate(skeleton.blocks):
-            skeleton.load(index, skeleton.source.read(skeleton.sources(index)), CPU)
+    lazy.prepare_to_run(CPU)
+    with paused(lazy, map(Batch, batches), CPU, ActivationOffload()) as forwards:
+        lazy.release_embeddings()
+        for index, block in enumerate(lazy.blocks):
+            lazy.load(index, lazy.source.read(lazy.sources(index)), CPU)
             for forward in (forward for forward in forwards if forward.call and forward.call.block == index):
                 output = forward.call.run(block, last=True)
                 found.setdefault(index, []).append(hidden_states(output).clone())
                 forward.resume(output)
-            skeleton.release_block(index)
+            lazy.release_block(index)
     assert wanted
     torch.testing.assert_close(found, wanted)
 

@@ -15,10 +15,10 @@ from bitpress.calibration import prepare
 from bitpress.calibration.sources import find_sources
 from bitpress.checkpoint.location import locate
 from bitpress.commands import quantize
-from bitpress.costs.memory import budget_for
-from bitpress.devices import using_threads
-from bitpress.progress import Progress
-from bitpress.run.target import Target
+from bitpress.pipeline.writer import OutputWriter
+from bitpress.planning.costs.memory import budget_for
+from bitpress.runtime.devices import using_threads
+from bitpress.runtime.progress import Progress
 
 transformers.logging.disable_progress_bar()
 
@@ -83,13 +83,13 @@ def run(tmp_path):
 @pytest.fixture
 def computed(monkeypatch):
     """Fills with the weights that the solver chose, before any format has seen them."""
-    weights, put = {}, Target.put
+    weights, put = {}, OutputWriter.put
 
     def record(self, linear, weight):
         weights[linear.name] = weight.dequantize().cpu()
         return put(self, linear, weight)
 
-    monkeypatch.setattr(Target, "put", record)
+    monkeypatch.setattr(OutputWriter, "put", record)
     return weights
 
 

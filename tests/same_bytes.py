@@ -57,6 +57,8 @@ def contents(folder):
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     for name in (name for name in files if name.endswith("bitpress_report.json")):
         files[name] = json.loads(files[name]) | {"seconds": None, "memory": None}
+    # Its source is an output of this very script, and a folder is known by the times of its files.
+    files["converted/bitpress.json"] = json.loads(files["converted/bitpress.json"]) | {"source": None}
     return {name: value for name, value in files.items() if not name.endswith("bitpress_report.html")}
 
 

@@ -13,7 +13,7 @@ from bitpress import OptionError
 from bitpress.grids import CodebookGrid, IntGrid
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.gptq import factorize, gptq
-from bitpress.run import tuning
+from bitpress.pipeline.sequential import tuning
 
 CAUSAL = transformers.AutoModelForCausalLM
 GRID = CodebookGrid(8, 2, 8)

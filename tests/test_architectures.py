@@ -21,8 +21,8 @@ from bitpress import BitpressError
 from bitpress.kernels import cpu, reference
 from bitpress.kernels.int8 import Int8Linear
 from bitpress.kernels.int16 import Int16Linear
-from bitpress.model import spill
-from bitpress.run import block
+from bitpress.model import offload as offload
+from bitpress.planning import schedule
 
 CAUSAL, WITH_IMAGES = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
 # transformers' own loader reads these back quantized. For the others the check is tensor by tensor.
@@ -112,8 +112,8 @@ def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, 
     source, rows = save_model(tmp_path / "source", kind), [row[: 40 + n] for n, row in enumerate(token_rows(4))]
     whole = run(source, data=rows, only="*", **options).out
     squeeze(on_device=0)
-    sizes, take_out = [], spill.Shelf.take_out
-    monkeypatch.setattr(spill.Shelf, "take_out", lambda self: (sizes.extend(map(len, self._saved)), take_out(self)))
+    sizes, restore = [], offload.Offloaded.restore
+    monkeypatch.setattr(offload.Offloaded, "restore", lambda self: (sizes.extend(map(len, self._saved)), restore(self)))
     assert weight_bytes(run(source, data=rows, only="*", **options).out) == weight_bytes(whole)
     assert 0 in sizes
 
@@ -123,7 +123,7 @@ def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, 
 def test_integer_products_leave_the_statistics_nearly_as_they_are(kind, dtype, tmp_path, run, monkeypatch):
     source, sizes = save_model(tmp_path / "source", kind, hidden_size=256, head_dim=64, dtype=dtype), []
     for place, integers in enumerate([None, Int8Linear, Int16Linear]):
-        monkeypatch.setattr(block, "fastest_integers", lambda *_, integers=integers, **__: integers)
+        monkeypatch.setattr(schedule, "fastest_integers", lambda *_, integers=integers, **__: integers)
         run(source, dump=tmp_path / str(place))
         sizes.append(torch.cat([x for name, x in read_tensors(tmp_path / str(place)).items() if "input_peaks" in name]))
     exact, rough, fine = sizes

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+from types import SimpleNamespace
 
 import pyarrow.parquet
 import pytest
@@ -14,8 +15,8 @@ from bitpress.calibration.generate import answer
 from bitpress.calibration.tokens import Tokens
 from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
-from bitpress.model.skeleton import Skeleton
-from bitpress.progress import Progress
+from bitpress.model.lazy import LazyModel
+from bitpress.runtime.progress import Progress
 
 TEXTS = [f'Row {number}, "quoted"; über\nand a second line' + "!" * number for number in range(30)]
 HELLO = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
@@ -257,10 +258,10 @@ def test_fast_takes_an_eighth_in_short_rows(draw):
 
 
 def test_generation_is_the_models_own_and_seeded(llama, run):
-    skeleton, prompts = Skeleton(Source(locate(llama, None)), torch.float32, False), [[5, 6, 7, 8, 9], [10, 11]]
+    lazy, prompts = LazyModel(Source(locate(llama, None)), torch.float32, False), [[5, 6, 7, 8, 9], [10, 11]]
 
     def extend(**options):
-        return answer(prompts, skeleton, Options(generate=6, **options), torch.device("cpu"), Progress("error"))
+        return answer(prompts, lazy, Options(generate=6, **options), torch.device("cpu"), Progress("error"))
 
     model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
     greedy = [model.generate(torch.tensor([row]), min_new_tokens=6, max_new_tokens=6)[0].tolist() for row in prompts]
@@ -294,6 +295,8 @@ def test_a_sentencepiece_model_is_enough_of_a_tokenizer(own_llama, run):
 
 
 def test_one_token_rows_are_added_only_where_rows_begin_differently():
+    model = SimpleNamespace(scans_in_chunks=False)
     rows = [[first, *[7] * 20, *[8] * 11] for first in (3, 4)]
-    assert Calibration([Tokens(ids) for ids in rows]).opening_tokens == [7, 8, 3, 4]
-    assert not Calibration([Tokens([1, *ids]) for ids in rows]).opening_tokens
+    assert Calibration([Tokens(ids) for ids in rows]).sink_tokens(model) == [7, 8, 3, 4]
+    assert not Calibration([Tokens([1, *ids]) for ids in rows]).sink_tokens(model)
+    assert not Calibration([Tokens(ids) for ids in rows]).sink_tokens(SimpleNamespace(scans_in_chunks=True))

@@ -12,7 +12,7 @@ from tiny import make_tokenizer, save_model, token_rows
 from bitpress import Options
 from bitpress.calibration.tokens import Encoder
 from bitpress.checkpoint.location import locate
-from bitpress.progress import Progress
+from bitpress.runtime.progress import Progress
 
 MEASURE = Path(__file__).parents[1] / "benchmarks" / "measure.py"
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from readers import fields
 from tiny import decompress, load_quantized, logits, quantization_config, read_tensors
 
 import bitpress
+from bitpress.grids import IntGrid
+from bitpress.methods.rtn import rtn
 
 GRIDS = [
     {"scheme": scheme, "group_size": 32, "asymmetric": asymmetric}
@@ -38,6 +41,12 @@ def test_transformers_loads_experts(moe, run, computed, options):
     gate, up, down = (computed[f"model.layers.1.mlp.experts.5.{part}_proj"] for part in ("gate", "up", "down"))
     assert torch.equal(experts.gate_up_proj[5], torch.cat([gate, up]).bfloat16())
     assert torch.equal(experts.down_proj[5], down.bfloat16())
+
+
+def test_float_offsets_follow_their_rows():
+    weight = rtn(torch.randn(1, 6, 64), IntGrid(32, 4))[0]
+    shifted = replace(weight, offsets=torch.randn(6, 2))
+    assert torch.equal(shifted[2:5].dequantize(), (weight.dequantize() + shifted.offsets.repeat_interleave(32, 1))[2:5])
 
 
 @pytest.mark.parametrize("options", [{"skip": "*layers.0.mlp.experts*"}, {"asymmetric": True}], ids=str)
@@ -86,9 +95,7 @@ def test_both_formats_hold_the_same_weights_in_another_dtype(llama, run, compute
 
 def test_a_new_format_is_one_new_file(llama, tmp_path):
     package = shutil.copytree(Path(bitpress.__file__).parent, tmp_path / "bitpress")
-    (package / "formats/layouts/our_own.py").write_text(
-        "from .awq import Awq\nclass Own(Awq):\n    name = 'our-own'\n    quant_methods = (name,)\n"
-    )
+    (package / "formats/layouts/our_own.py").write_text("from .awq import Awq\nclass Own(Awq): pass\n")
     command = [sys.executable, "-m", "bitpress", "quantize", llama, "out", "--format", "our-own", "--method", "rtn"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
     assert quantization_config(tmp_path / "out")["quant_method"] == "our-own"

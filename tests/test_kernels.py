@@ -11,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from properties import quick
 
-from bitpress.devices import using_threads
 from bitpress.grids import Fp8Grid, IntGrid
 from bitpress.grids.codebooks import add_vectors
-from bitpress.grids.levels import E2M1, E4M3, Whole
+from bitpress.grids.levels import E2M1, E4M3, IntLevels
 from bitpress.grids.normal import NF4
 from bitpress.kernels import cpu, int16, reference
 from bitpress.kernels.int8 import Int8Linear
 from bitpress.model.attention import attention
+from bitpress.runtime.devices import using_threads
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 TARGETS = (
@@ -28,7 +28,7 @@ TARGETS = (
 )
 SHAPES = [(1, 32, 64), (2, 24, 70), (1, 128, 5)]
 GRIDS = [IntGrid(-1, 4), IntGrid(-1, 2, signed_scales=True), IntGrid(-1, 3, symmetric=False), Fp8Grid(-1)]
-LEVELS = [Whole(4), E4M3, E2M1, NF4]
+LEVELS = [IntLevels(4), E4M3, E2M1, NF4]
 
 
 @pytest.fixture(autouse=True)
@@ -114,11 +114,11 @@ def test_kernel_sums_moments_despite_huge_tokens_and_channels(target, tokens, dt
     rows = (torch.randn(tokens, 400) + 0.5) * torch.logspace(-2, 2, 400)
     rows[0, :7], rows[:, 9] = 30000, 0
     rows = rows.to(dtype)
-    gram, total = on(device, torch.zeros(400, 400), torch.zeros(400))
-    kernels.add_moments(gram, total, rows.to(device))
+    hessian, total = on(device, torch.zeros(400, 400), torch.zeros(400))
+    kernels.add_moments(hessian, total, rows.to(device))
     wanted = rows.double().T @ rows.double()
     size = wanted.diag().sqrt().clamp_min(1e-9)
-    assert ((gram.cpu() - wanted).triu() / size / size[:, None]).abs().max() < 0.005
+    assert ((hessian.cpu() - wanted).triu() / size / size[:, None]).abs().max() < 0.005
     assert ((total.cpu() - rows.double().sum(0)) / size).abs().max() < 0.01
     crossed = kernels.cross(*on(device, rows[:, :99], rows)).cpu()
     assert ((crossed - wanted[:99]) / size / size[:99, None]).abs().max() < 0.01
@@ -132,7 +132,7 @@ def test_kernel_measures_and_encodes_rows(target, dtype, levels):
     rows = torch.randn(300, 96).to(dtype)
     rows[0], rows[1] = rows[0].abs(), -rows[1].abs()
     torch.testing.assert_close(on("cpu", *kernels.extremes(rows.to(device), 24)), reference.extremes(rows, 24))
-    scales, zeros = (1 + torch.rand(300, 4)) / levels.reach, torch.randint(1, 15, (300, 4)).float()
+    scales, zeros = (1 + torch.rand(300, 4)) / levels.largest, torch.randint(1, 15, (300, 4)).float()
     codes = kernels.encode(*on(device, rows, scales, zeros), levels)
     assert torch.equal(codes.cpu(), reference.encode(rows, scales, zeros, levels))
     found = on(device, torch.ones(96), torch.ones(96))
@@ -146,11 +146,11 @@ def test_kernel_measures_and_encodes_rows(target, dtype, levels):
 def test_kernel_factorizes_and_reports_failure(target, width):
     kernels, device = target
     rows = torch.randn(3, 2 * width, width)
-    gram = rows.mT @ rows
-    gram[1, 30, 30] = -1
-    upper = gram.clone().to(device)
+    hessian = rows.mT @ rows
+    hessian[1, 30, 30] = -1
+    upper = hessian.clone().to(device)
     assert kernels.cholesky(upper).tolist() == [False, True, False]
-    torch.testing.assert_close(upper.cpu()[::2], torch.linalg.cholesky(gram[::2], upper=True), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(upper.cpu()[::2], torch.linalg.cholesky(hessian[::2], upper=True), atol=1e-3, rtol=1e-3)
 
 
 def test_triton_in_its_interpreter():
@@ -193,8 +193,8 @@ def test_triton_compiles(capability, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("length", [65, 200])
-@pytest.mark.parametrize(("halved", "error"), [(True, 0.02), (False, 0.001)])
-def test_attention_equals_torchs_even_with_a_large_offset_in_the_keys(length, halved, error, monkeypatch):
+@pytest.mark.parametrize(("in_bf16", "error"), [(True, 0.02), (False, 0.001)])
+def test_attention_equals_torchs_even_with_a_large_offset_in_the_keys(length, in_bf16, error, monkeypatch):
     monkeypatch.setattr("bitpress.model.attention.fast_float", lambda _: torch.float32)
     torch.manual_seed(0)
     query, key, value = (
@@ -204,7 +204,7 @@ def test_attention_equals_torchs_even_with_a_large_offset_in_the_keys(length, ha
     )
     options = {"is_causal": True, "enable_gqa": True, "scale": 0.2}
     wanted = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
-    assert 0 < (attention(query, key, value, halved=halved, **options) - wanted).norm() < error * wanted.norm()
+    assert 0 < (attention(query, key, value, in_bf16=in_bf16, **options) - wanted).norm() < error * wanted.norm()
 
 
 def test_an_int8_product_is_close_despite_outliers_or_says_that_it_is_not():

@@ -10,7 +10,8 @@ from loader_checks import Family, with_transformers
 from tiny import logits, quantization_config, read_tensors, relative_error, save_model, token_rows
 
 import bitpress
-from bitpress import BitpressError, OptionError, engines
+from bitpress import BitpressError, OptionError
+from bitpress.planning import engines
 
 FAMILIES = (
     "llama gpt_neox gpt2 falcon phi3 mixtral qwen2_moe qwen3_moe granitemoe glm4_moe deepseek_v3 gpt_oss llama4_text "

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import bitpress
 from bitpress import OptionError, Options
 from bitpress.cli import app
-from bitpress.options import flag
+from bitpress.config.options import flag
 
 COMMAND = [sys.executable, "-m", "bitpress"]
 

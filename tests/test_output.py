@@ -12,7 +12,7 @@ from tiny import load_quantized, read_tensors, weight_bytes
 
 from bitpress import BitpressError
 from bitpress.checkpoint.output import claim
-from bitpress.checkpoint.shards import ShardWriter
+from bitpress.formats.containers.safetensors import Safetensors
 
 
 def contents(folder):
@@ -169,7 +169,7 @@ def test_the_output_may_not_overlap_the_source(own_llama, run, tmp_path):
 
 def test_a_full_disk_loses_nothing(llama, run, monkeypatch):
     out = run(llama, method="rtn").out
-    before, write, threads = contents(out), ShardWriter.write, threading.active_count()
+    before, write, threads = contents(out), Safetensors.write, threading.active_count()
 
     def fill_up(self, tensors):
         assert contents(out).items() >= before.items()
@@ -177,7 +177,7 @@ def test_a_full_disk_loses_nothing(llama, run, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
         write(self, tensors)
 
-    monkeypatch.setattr(ShardWriter, "write", fill_up)
+    monkeypatch.setattr(Safetensors, "write", fill_up)
     with pytest.raises(BitpressError, match="is full"):
         run(llama, out, overwrite=True)
     assert contents(out) == before

@@ -13,10 +13,11 @@ from tiny import quantization_config, save_model, token_rows
 from typer.testing import CliRunner
 
 import bitpress
-from bitpress import BitpressError, OptionError, engines
+from bitpress import BitpressError, OptionError
 from bitpress.checkpoint.source import Stored
 from bitpress.cli import app
 from bitpress.formats import FORMATS
+from bitpress.planning import engines
 
 
 def plan(model, **options):

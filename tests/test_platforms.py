@@ -11,13 +11,15 @@ from tiny import edit_tensors, read_tensors, save_model, token_rows, weight_byte
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bitpress import devices, kernels
+from bitpress import kernels
 from bitpress.grids import Fp8Grid, Fp8ScaledIntGrid, Mxfp4Grid, Nf4Grid, Nvfp4Grid
 from bitpress.grids.floating import to_e4m3
 from bitpress.kernels import reference
 from bitpress.methods import gptq, rtn
-from bitpress.run import coupling, tuning
-from bitpress.stats import Statistics
+from bitpress.methods.observers import Statistics
+from bitpress.pipeline import coupling
+from bitpress.pipeline.sequential import tuning
+from bitpress.runtime import devices
 
 CUDA = torch.device("cuda", 0)
 
@@ -76,9 +78,9 @@ def test_every_grid_is_solved_without_types_that_a_mac_lacks(grid, monkeypatch):
     )
     weight, rows = torch.randn(128, 256), torch.randn(512, 256)
     with LikeApple():
-        metric = gptq.factorize(Statistics((rows.T @ rows)[None], rows.sum(0)[None], torch.tensor([512.0])), grid)
-        frame = rtn.frame_of(weight, grid)
-        solved = gptq.gptq(weight[None], metric, grid, None if frame is None else frame[None])[0].dequantize()
+        cholesky = gptq.factorize(Statistics((rows.T @ rows)[None], rows.sum(0)[None], torch.tensor([512.0])), grid)
+        outer = rtn.outer_scales_of(weight, grid)
+        solved = gptq.gptq(weight[None], cholesky, grid, None if outer is None else outer[None])[0].dequantize()
         assert all((x - weight).norm() < 0.2 * weight.norm() for x in (solved, rtn.rounded(weight, grid)))
     assert devices.for_packing(torch.device("mps")) == devices.CPU
 

@@ -10,9 +10,10 @@ import pytest
 from tiny import token_rows, weight_bytes
 
 import bitpress
-from bitpress import BitpressError, progress
-from bitpress.costs import memory
-from bitpress.progress import Pace, Progress
+from bitpress import BitpressError
+from bitpress.planning.costs import memory
+from bitpress.runtime import progress
+from bitpress.runtime.progress import Pace, Progress
 
 
 def test_a_callback_sees_every_phase_and_layer(llama, run):

@@ -16,15 +16,15 @@ from readers import PAIRS
 from bitpress.calibration import files
 from bitpress.calibration.rows import BadRow, Chat, interpret
 from bitpress.calibration.sampling import _passages
+from bitpress.config.options import parse_size
 from bitpress.errors import OptionError, listing
 from bitpress.formats import Contents
 from bitpress.grids import Fp8ScaledIntGrid, IntGrid
 from bitpress.grids.levels import E2M1, E4M3
 from bitpress.grids.normal import NF4
 from bitpress.kernels import cpu, reference
-from bitpress.methods.rtn import frame_of, rtn
-from bitpress.options import parse_size
-from bitpress.recipe import resolve, scale_dtype
+from bitpress.methods.rtn import outer_scales_of, rtn
+from bitpress.planning.recipe import resolve, scale_dtype
 
 bit_widths = st.sampled_from([2, 3, 4, 8])
 grids = st.builds(
@@ -86,7 +86,7 @@ def test_integer_grids_cover_their_weights(grid, exponent, offset):
 @given(st.sampled_from([E4M3, E2M1, NF4]), st.lists(st.floats(-600, 600, width=32), min_size=1, max_size=50))
 def test_rounding_finds_a_nearest_level(levels, values):
     values, every = torch.tensor([values]), levels.decode(torch.arange(2**levels.bits))
-    every = every[every.abs() <= levels.reach]
+    every = every[every.abs() <= levels.largest]
     for kernels in (reference, cpu):
         found = levels.decode(kernels.encode(values, torch.ones(1, 1), torch.zeros(1, 1), levels))
         torch.testing.assert_close((found - values).abs(), (values[..., None] - every).abs().amin(2))
@@ -107,8 +107,8 @@ def test_every_scheme_survives_every_format_that_holds_it(options, exponent, dty
     _, (recipe,) = resolve(options)
     format, weight = recipe.format, random_matrix(exponent, 0, (160, 256))
     scheme = replace(recipe.main.scheme, scale_dtype=scale_dtype(format, "auto", dtype))
-    frame = frame_of(weight, scheme.grid)
-    solved = rtn(weight[None], scheme.grid, None if frame is None else frame[None])[0]
+    outer = outer_scales_of(weight, scheme.grid)
+    solved = rtn(weight[None], scheme.grid, None if outer is None else outer[None])[0]
     assert not solved.dequantize()[0].any()
     assert (solved.dequantize() - weight).norm() < 2.4 * 0.5 ** min(scheme.grid.levels.bits, 6) * weight.norm()
 
@@ -138,7 +138,9 @@ def test_every_aqlm_code_survives_its_signed_type(books, bits, data):
 def test_w4a8_scales_are_left_as_they_are_by_vllms_rounding(exponent, spread, search):
     weight = random_matrix(exponent, 0, (8, 1024)) * torch.logspace(0, -spread, 8, 2).repeat_interleave(128)
     grid = Fp8ScaledIntGrid(128, 4)
-    scales = rtn(weight[None], grid, frame_of(weight, grid)[None], torch.ones(1, 1024) if search else None).scales[0]
+    scales = rtn(
+        weight[None], grid, outer_scales_of(weight, grid)[None], torch.ones(1, 1024) if search else None
+    ).scales[0]
     unit = scales.amax(1, keepdim=True) / 448
     in_fp8 = ((scales / unit).to(torch.float8_e4m3fn).float() / 8).to(torch.float8_e4m3fn).float()
     torch.testing.assert_close(in_fp8 * 8 * unit, scales, rtol=2**-8, atol=2**-24)

@@ -18,8 +18,8 @@ from tiny import read_tensors, save_model, token_rows, weight_bytes
 
 import bitpress
 from bitpress import BitpressError, OptionError
-from bitpress.run.division import Task, share_rows
-from bitpress.team import watchdog
+from bitpress.distributed import watchdog
+from bitpress.distributed.rows import Task, share_rows
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and the loopback's name")
 

@@ -10,7 +10,7 @@ import pytest
 from tiny import save_model, token_rows, weight_bytes
 
 from bitpress import BitpressError, convert
-from bitpress.checkpoint.shards import ShardWriter
+from bitpress.formats.containers.safetensors import Safetensors
 
 
 def stop_at(layer):
@@ -91,7 +91,7 @@ def test_several_schemes_and_a_dump_carry_on_too(llama, run, interrupted, tmp_pa
 
 
 def test_a_full_disk_keeps_the_finished_layers(llama, run, tmp_path, monkeypatch):
-    write = ShardWriter.write
+    write = Safetensors.write
 
     def fill_up(self, tensors):
         if any("layers.1.mlp" in name for name in tensors):
@@ -99,7 +99,7 @@ def test_a_full_disk_keeps_the_finished_layers(llama, run, tmp_path, monkeypatch
         write(self, tensors)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ShardWriter, "write", fill_up)
+        patch.setattr(Safetensors, "write", fill_up)
         with pytest.raises(BitpressError, match="is full"):
             run(llama, tmp_path / "out")
     assert run(llama, tmp_path / "out").resumed_layers == 1

@@ -20,9 +20,9 @@ from tiny import (
 )
 
 from bitpress import BitpressError, OptionError
+from bitpress.config.options import family
 from bitpress.formats import FORMATS
-from bitpress.model.skeleton import Skeleton
-from bitpress.options import family
+from bitpress.model.lazy import LazyModel
 
 CAUSAL = transformers.AutoModelForCausalLM
 ROWS = token_rows().index_fill(1, torch.tensor(0), 1)  # with a BOS, so that no one-token rows are added
@@ -90,16 +90,14 @@ def test_fused_siblings_agree(kind, options, shared, request, run, tmp_path):
 @pytest.mark.parametrize(("scheme", "reach"), [("fp8", 448), ("w8a8", 127.5), ("nvfp4", 6 * 448)])
 def test_static_scales_cover_the_smoothed_inputs(llama, run, tmp_path, scheme, reach):
     out = run(llama, scheme=scheme, activations="static", method="smoothquant", data=ROWS, dump=tmp_path / "dump").out
-    model, tensors, peaks = CAUSAL.from_pretrained(llama), read_tensors(out), {}
+    model, tensors, amax = CAUSAL.from_pretrained(llama), read_tensors(out), {}
     model.load_state_dict(read_tensors(tmp_path / "dump"), strict=False)
     for name, module in model.named_modules():
         if name.endswith("_proj"):
-            module.register_forward_pre_hook(
-                lambda _, args, name=name: peaks.update({name: args[0].abs().max().item()})
-            )
+            module.register_forward_pre_hook(lambda _, args, name=name: amax.update({name: args[0].abs().max().item()}))
     model(ROWS)
-    assert len(peaks) == 14
-    for name, peak in peaks.items():
+    assert len(amax) == 14
+    for name, peak in amax.items():
         scale = 1 / tensors[f"{name}.input_global_scale"] if scheme == "nvfp4" else tensors[f"{name}.input_scale"]
         assert 0.97 < scale.item() * reach / peak < (2.06 if scheme == "nvfp4" else 1.03), name
 
@@ -156,7 +154,7 @@ def test_cache_scales_cover_the_keys_and_values(llama, run, tmp_path, options):
     ],
 )
 def test_what_cannot_be_written_is_refused_before_any_work(glm, run, monkeypatch, options, message):
-    monkeypatch.delattr(Skeleton, "load")
+    monkeypatch.delattr(LazyModel, "load")
     with pytest.raises(OptionError, match=message):
         run(glm, **options)
 
@@ -191,7 +189,7 @@ def test_without_data_no_block_is_loaded_and_the_weights_are_the_same(kind, tmp_
     source = save_model(tmp_path / "source", kind, num_hidden_layers=2)
     options = {"scheme": "fp8", "weight_scales": "tensor", "method": "rtn"}
     by_block = read_tensors(run(source, activations="static", **options).out)
-    monkeypatch.delattr(Skeleton, "load")
+    monkeypatch.delattr(LazyModel, "load")
     streamed = read_tensors(run(source, **options).out)
     assert streamed.keys() == {name for name in by_block if not name.endswith("input_scale")}
     assert all(torch.equal(x.float(), by_block[name].float()) for name, x in streamed.items())

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 from tiny import load_quantized, logits, make_model, read_tensors, relative_error, save_model, token_rows, weight_bytes
 
 from bitpress import OptionError
-from bitpress.model.folds import divide_norm, holds
-from bitpress.run import smoothing
+from bitpress.model.tracing.folds import divide_norm, holds
+from bitpress.transforms import smoothing
 
 CAUSAL = transformers.AutoModelForCausalLM
 ALL = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"

@@ -9,9 +9,10 @@ from tiny import edit_tensors, token_rows
 from bitpress.grids import CodebookGrid, IntGrid, Nvfp4Grid
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.coupled import coupled_gptq, couplings
-from bitpress.methods.gptq import AIM, aim_at_source, factorize, gptq
-from bitpress.methods.rtn import frame_of, rtn
-from bitpress.stats import Accumulator, Needs, Statistics
+from bitpress.methods.gptq import factorize, gptq
+from bitpress.methods.observers import InputObserver, Needs, Statistics
+from bitpress.methods.rtn import outer_scales_of, rtn
+from bitpress.pipeline.sequential.correction import STRENGTH, Correction
 
 CPU = torch.device("cpu")
 GRID = IntGrid(32, 4)
@@ -27,7 +28,7 @@ def solve(weight, inputs, grid=GRID):
 
 
 def frames(weight, grid):
-    return torch.stack([frame_of(matrix, grid) for matrix in weight]) if grid.framed else None
+    return torch.stack([outer_scales_of(matrix, grid) for matrix in weight]) if grid.has_outer_scales else None
 
 
 def output_error(solved, weight, rows):
@@ -45,10 +46,10 @@ def test_gptq_beats_rounding_on_unseen_inputs(grid):
 def test_codes_are_those_of_the_papers_algorithm():
     """Given our order, damping and scales, the textbook update with the inverse of H chooses the same codes."""
     weight, grid = torch.randn(1, 16, 256), IntGrid(-1, 4)
-    metric = factorize(statistics(correlated(8000)), grid)
-    solved = gptq(weight, metric, grid)
-    order, scale = metric.order[0].flip(0), solved.scales[0, :, 0].double()
-    hessian = (metric.upper[0].T @ metric.upper[0]).double().flip(0, 1)
+    cholesky = factorize(statistics(correlated(8000)), grid)
+    solved = gptq(weight, cholesky, grid)
+    order, scale = cholesky.order[0].flip(0), solved.scales[0, :, 0].double()
+    hessian = (cholesky.upper[0].T @ cholesky.upper[0]).double().flip(0, 1)
     inverse, remaining = torch.linalg.cholesky(hessian.inverse(), upper=True), weight[0][:, order].double()
     agreed = []
     for j, column in enumerate(order):
@@ -74,25 +75,25 @@ def test_a_batch_is_solved_as_its_members_are():
 def test_poor_statistics_still_give_sound_weights(rows):
     weight = torch.randn(1, 16, 256)
     weight[0, 0, :32] = 0
-    metric = factorize(statistics(rows, length=4), GRID)
-    solved = gptq(weight, metric, GRID)
-    assert not metric.failed.any()
+    cholesky = factorize(statistics(rows, length=4), GRID)
+    solved = gptq(weight, cholesky, GRID)
+    assert not cholesky.failed.any()
     assert (solved.scales > 0).all()
     assert (solved.dequantize() - weight).norm() < 0.15 * weight.norm()
 
 
 def test_a_matrix_with_no_factor_falls_back_to_its_diagonal():
     inputs, weight = statistics(correlated(3000)), torch.randn(1, 16, 256)
-    inputs.gram[0, 0, 1] = inputs.gram[0, 1, 0] = 1e12
-    metric = factorize(inputs, GRID)
-    assert metric.failed.all()
-    assert (gptq(weight, metric, GRID).dequantize() - weight).norm() < 0.15 * weight.norm()
+    inputs.hessian[0, 0, 1] = inputs.hessian[0, 1, 0] = 1e12
+    cholesky = factorize(inputs, GRID)
+    assert cholesky.failed.all()
+    assert (gptq(weight, cholesky, GRID).dequantize() - weight).norm() < 0.15 * weight.norm()
 
 
 def test_statistics_do_not_depend_on_batching():
     rows = correlated(4800).bfloat16()
     whole, parts = statistics(rows, 100), statistics(rows, 100, step=300)
-    assert torch.equal(whole.gram, parts.gram)
+    assert torch.equal(whole.hessian, parts.hessian)
     assert torch.equal(whole.total, parts.total)
 
 
@@ -113,49 +114,47 @@ def test_two_bit_errors_do_not_lean_one_way():
 def test_coupled_outputs_keep_their_errors_out_of_the_costly_direction(grid):
     x, weight = correlated(4000), torch.randn(1, 128, 256)
     gradients = torch.randn(4000, 128) + 4 * torch.randn(4000, 2).repeat_interleave(64, 1) * torch.randn(128)
-    metric, frame = factorize(statistics(x), grid), frame_of(weight[0], grid)
-    frame = frame if frame is None else frame[None]
+    cholesky, outer = factorize(statistics(x), grid), outer_scales_of(weight[0], grid)
+    outer = outer if outer is None else outer[None]
 
     def loss(solved):
         return (gradients @ (solved[0].dequantize() - weight[0]) @ x[:512].T).square().mean().item()
 
-    plain = gptq(weight, metric, grid, frame)
-    assert loss(coupled_gptq(weight, couplings(gradients), metric, grid, frame)) < 0.4 * loss(plain)
+    plain = gptq(weight, cholesky, grid, outer)
+    assert loss(coupled_gptq(weight, couplings(gradients), cholesky, grid, outer)) < 0.4 * loss(plain)
     for useless in (0, torch.nan):
-        found = coupled_gptq(weight, couplings(gradients * useless), metric, grid, frame)
+        found = coupled_gptq(weight, couplings(gradients * useless), cholesky, grid, outer)
         assert loss(found) == pytest.approx(loss(plain), rel=0.1)
 
 
-@pytest.mark.parametrize("kind", ["drift", "pull"])
-def test_aiming_makes_up_for_a_drifted_input(kind):
+@pytest.mark.parametrize("of_input", [True, False])
+def test_a_correction_makes_up_for_an_input_that_is_off(of_input):
     source, weight = correlated(8000), torch.randn(1, 16, 256)
-    drifted, sums = 0.8 * source, Accumulator(256, CPU, Needs(ranges=True))
-    sums.add_moments(drifted)
-    sums.add_miss(kind, drifted, source - drifted if kind == "drift" else (source - drifted) @ weight[0].T)
-    inputs = sums.statistics(keep=False)
-    aimed = aim_at_source(weight, inputs, factorize(inputs, GRID))
-    before, after = ((drifted @ matrix[0].T - source @ weight[0].T).norm() for matrix in (weight, aimed))
-    assert (1 - AIM) * before < after < (1 - 0.8 * AIM) * before  # damping holds it back a little
+    off = 0.8 * source
+    correction = Correction((source - off if of_input else (source - off) @ weight[0].T).T @ off, of_input)
+    corrected = correction(weight, slice(None), factorize(statistics(off), GRID), None)
+    before, after = ((off @ matrix[0].T - source @ weight[0].T).norm() for matrix in (weight, corrected))
+    assert (1 - STRENGTH) * before < after < (1 - 0.8 * STRENGTH) * before  # damping holds it back a little
 
 
-def test_openings_reach_the_peaks_but_cannot_drown_out_the_text():
-    rows, sums = torch.randn(4096, 256), Accumulator(256, CPU, Needs(ranges=True))
-    for part, openings in [(rows, False), (1000 * torch.randn(64, 256), True)]:
-        sums.add_ranges(part, openings)
-        sums.add_moments(part, openings=openings)
-    ranges = sums.ranges()
-    assert ranges.peaks.min() > 1000 > ranges.sample.max()
-    torch.testing.assert_close(ranges.sizes, rows.abs().sum(0), rtol=0.01, atol=0)
-    assert 1.2 < sums.statistics(keep=False).gram[0].trace() / rows.square().sum() < 1.3
+def test_sink_rows_reach_the_amax_but_cannot_drown_out_the_text():
+    rows, sums = torch.randn(4096, 256), InputObserver(256, CPU, Needs(ranges=True))
+    for part, sink_rows in [(rows, False), (1000 * torch.randn(64, 256), True)]:
+        sums.add_ranges(part, sink_rows)
+        sums.add_moments(part, sink_rows=sink_rows)
+    ranges = sums.ranges
+    assert ranges.amax.min() > 1000 > ranges.sample.max()
+    torch.testing.assert_close(ranges.abs_sum, rows.abs().sum(0), rtol=0.01, atol=0)
+    assert 1.2 < sums.statistics(keep=False).hessian[0].trace() / rows.square().sum() < 1.3
 
 
-def test_openings_are_held_down_even_where_twins_give_all_the_text():
-    rows, (source, twins) = torch.randn(4096, 256), (Accumulator(256, CPU, Needs()) for _ in range(2))
+def test_sink_rows_are_held_down_even_where_the_quantized_stream_gives_all_the_text():
+    rows, (source, quantized) = torch.randn(4096, 256), (InputObserver(256, CPU, Needs()) for _ in range(2))
     source.add_ranges(rows)
-    source.add_moments(1000 * torch.randn(64, 256), 1, openings=True)
-    twins.add_moments(rows)
-    source.absorb(twins)
-    assert source.statistics(keep=False).gram[0].trace() < 1.5 * rows.square().sum()
+    source.add_moments(1000 * torch.randn(64, 256), 1, sink_rows=True)
+    quantized.add_moments(rows)
+    source.merge(quantized)
+    assert source.statistics(keep=False).hessian[0].trace() < 1.5 * rows.square().sum()
 
 
 @pytest.mark.parametrize("grid", [*GRIDS, CodebookGrid(8, 2, 4)], ids=str)
@@ -167,10 +166,10 @@ def test_a_massive_activation_does_not_wreck_the_other_columns(grid):
     massive[::500, 7] = 3e5 * rows.std()
 
     def error(inputs, exact=weight):
-        metric = factorize(Statistics((inputs.T @ inputs)[None], inputs.sum(0)[None], torch.tensor([8000.0])), grid)
+        cholesky = factorize(Statistics((inputs.T @ inputs)[None], inputs.sum(0)[None], torch.tensor([8000.0])), grid)
         if isinstance(grid, CodebookGrid):
-            return (aqlm(exact[0], metric, grid, Search(4, 0.02), lambda _: None).dequantize() - exact).norm()
-        return (gptq(exact, metric, grid, frames(exact, grid)).dequantize() - exact).norm()
+            return (aqlm(exact[0], cholesky, grid, Search(4, 0.02), lambda _: None).dequantize() - exact).norm()
+        return (gptq(exact, cholesky, grid, frames(exact, grid)).dequantize() - exact).norm()
 
     assert error(massive) < 1.5 * error(rows)
 

@@ -16,8 +16,9 @@ import torch
 from tiny import save_model, token_rows, weight_bytes
 
 import bitpress
-from bitpress import BitpressError, OptionError, summaries
+from bitpress import BitpressError, OptionError
 from bitpress.checkpoint.location import Location
+from bitpress.cli import summaries
 
 COMMIT = "a" * 40
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import bitpress
 from bitpress import BitpressError, QualityError
 from bitpress.cli import app
-from bitpress.run.pipeline import Pipeline
+from bitpress.pipeline import loop
 
 CAUSAL = transformers.AutoModelForCausalLM
 ROWS = token_rows(3, 80, seed=7)
@@ -39,8 +39,8 @@ def scores(source, other, rows=ROWS):
 @pytest.fixture
 def held(monkeypatch):
     """Fills with the calibration of each run."""
-    found, run = [], Pipeline.run
-    monkeypatch.setattr(Pipeline, "run", lambda self: (found.append(self._job.calibration), run(self)))
+    found, walk = [], loop.walk
+    monkeypatch.setattr(loop, "walk", lambda job, *rest: found.append(job.calibration) or walk(job, *rest))
     return found
 
 

@@ -4,8 +4,8 @@ import gc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .config.options import Options
 from .errors import BitpressError, OptionError, QualityError
-from .options import Options
 from .result import Audit, Converted, Evaluation, Forecast, Result, Rewritten, Verdict
 
 if TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -9,6 +10,8 @@ from typing import Any, Literal, Self
 NOT_CHECKED = "not checked"
 """Said of an engine that no rule is against, but whose loader has not been tried on such an output."""
 
+Event = dict[str, Any]
+Listener = Callable[[Event], object]
 HeadKind = Literal["language model", "reward", "classifier", "embedding"]
 _CHOICES = {"language model": "next token", "reward": "better text", "classifier": "label", "embedding": "nearest text"}
 # Up to each KL divergence, what a user can expect. These are rules of thumb.
@@ -19,6 +22,12 @@ _GRADES = {
     0.6: "clearly worse than the source; more bits, or --effort best, would help",
     math.inf: "much worse than the source, and hardly fit for use; use more bits",
 }
+
+
+@dataclass(frozen=True)
+class _AsJson:
+    def to_dict(self) -> dict[str, Any]:
+        return {name: str(value) if isinstance(value, Path) else value for name, value in asdict(self).items()}
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Verdict:
 
     @property
     def grade(self) -> str:
-        """In words to act on."""
+        """The quality, in words that a user can act on."""
         if not self.passed:
             return f"FAILED, as {self.failure}"
         # Half the squared relative error is the divergence of two normal distributions.
@@ -82,7 +91,7 @@ class Verdict:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class Outcome(_AsJson):
     """What a job makes. It is known before any work."""
 
     scheme: str
@@ -120,9 +129,9 @@ class Result(Outcome):
     engines: dict[str, str | None]
     """The engines that read the format: None where it loads, `"not checked"`, or what keeps one from it."""
     source_bytes: int = 0
-    """Of the source's weights."""
+    """The size of the source's weights."""
     auto_class: str = "AutoModelForCausalLM"
-    """That loads it in transformers."""
+    """The class that loads it in transformers."""
     server: list[str] = field(default_factory=list)
     """The command that serves it, with MODEL for its folder. Empty if no engine is known to."""
     seconds: float = 0.0
@@ -131,7 +140,7 @@ class Result(Outcome):
     reused: bool = False
     """True when `out` already held this very output, so nothing was done."""
     resumed_layers: int = 0
-    """Those that an earlier, interrupted run had finished."""
+    """The layers that an earlier, interrupted run had finished."""
 
     def serving(self, model: str) -> str:
         return shlex.join(model if word == "MODEL" else word for word in self.server)
@@ -142,13 +151,10 @@ class Result(Outcome):
         return f"transformers.{self.auto_class}.from_pretrained({model!r})" if stock else f"bitpress.load({model!r})"
 
     def held_to(self, max_kl: float | None) -> Self:
-        """Judged by another limit than the one that it was made with."""
+        """The result, judged by another limit than the one that it was made with."""
         if max_kl is None or self.verdict is None:
             return self
         return replace(self, verdict=replace(self.verdict, max_kl=max_kl, passed=self.verdict.kl <= max_kl))
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"out": str(self.out)}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
@@ -159,7 +165,7 @@ class Result(Outcome):
 
 
 @dataclass(frozen=True)
-class Converted:
+class Converted(_AsJson):
     """A checkpoint that was repacked."""
 
     out: Path
@@ -171,12 +177,9 @@ class Converted:
     """As in `Result`."""
     seconds: float = 0.0
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"out": str(self.out)}
-
 
 @dataclass(frozen=True)
-class Rewritten:
+class Rewritten(_AsJson):
     """An adapter that was fitted to a checkpoint."""
 
     out: Path
@@ -184,9 +187,6 @@ class Rewritten:
     rescaled: int
     """How many of them changed."""
     seconds: float = 0.0
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"out": str(self.out)}
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ class EngineFit:
     reason: str | None
     """What it does not load."""
     version: str
-    """Of the engine, as its rules were read."""
+    """The version of the engine whose source its rules were read from."""
     tp_sizes: list[int]
     """The tensor-parallel sizes at which it loads this output."""
     remedies: list[str]
@@ -213,7 +213,7 @@ class Forecast(Outcome):
     """What `quantize` would make with the same options, and at what cost."""
 
     tokens: int
-    """Of calibration."""
+    """How many it would calibrate on."""
     seconds: float
     """For the whole command on this machine, without downloading."""
     memory_bytes: int
@@ -232,19 +232,13 @@ class Forecast(Outcome):
     """For each layer that was tried, its `seconds` and the mean relative `error` of its linears."""
     notes: list[str]
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(_AsJson):
     source_perplexity: float | None
     tokens: int
     data: str
     checkpoints: dict[str, Verdict]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @dataclass(frozen=True)

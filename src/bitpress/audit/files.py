@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from fnmatch import filter as matching
+from itertools import chain
 
 from ..checkpoint.location import Location, module_folders, read_json
 from ..checkpoint.output import MANIFEST
@@ -38,13 +39,11 @@ def lost_files(checkpoint: Location, source: Location | None) -> Iterator[Findin
 
 
 def other_lost_files(checkpoint: Location, source: Location | None) -> list[str]:
-    """Those that no engine needs, such as a licence."""
+    """Lost files that no engine needs, such as a licence."""
     own = _files(checkpoint)
     if source is None:
         return [] if has_tokenizer(checkpoint) else ["a tokenizer"]
-    needed = {
-        name for patterns in _NEEDS.values() for pattern in patterns for name in matching(_files(source), pattern)
-    }
+    needed = {name for pattern in chain(*_NEEDS.values()) for name in matching(_files(source), pattern)}
     return [name for name in _files(source) if name not in own and name not in needed and not name.startswith(".")]
 
 

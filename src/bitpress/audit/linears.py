@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..config.schemes import Scheme
 from ..formats.reader import QuantizedCheckpoint
 from ..grids import CodebookGrid, IntGrid, Quantized
 from ..result import Finding
-from ..schemes import Scheme
 
 OFF_CENTRE = 0.6  # steps; weights have a mean near zero, and a wrong convention moves it by a whole step
 STRAY_SCALE = 50  # times what its row and column lead one to expect
@@ -17,22 +17,26 @@ SAMPLE_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Seen:
+class Summary:
     """What is kept of a linear, to compare it with others."""
 
     scheme: Scheme
     shape: tuple[int, int]
     size: float
-    """Of a typical weight."""
+    """The magnitude of a typical weight."""
     shared: dict[str, list[float]]
     """What an engine keeps once for all siblings."""
     act_order: bool
     signed: bool
 
 
-def see(scheme: Scheme, weight: Quantized, parts: Mapping[str, Tensor]) -> Seen:
+def summarize(scheme: Scheme, weight: Quantized, parts: Mapping[str, Tensor]) -> Summary:
     whole = (
-        None if not scheme.grid.spans_siblings else weight.scales[0, 0] if weight.frame is None else weight.frame[0, 0]
+        None
+        if not scheme.grid.spans_siblings
+        else weight.scales[0, 0]
+        if weight.outer_scales is None
+        else weight.outer_scales[0, 0]
     )
     shared = {
         "scale for the whole tensor": parts.get("weight_scale_2", whole),
@@ -42,7 +46,7 @@ def see(scheme: Scheme, weight: Quantized, parts: Mapping[str, Tensor]) -> Seen:
     }
     if isinstance(grid := scheme.grid, IntGrid):
         scheme = replace(scheme, grid=replace(grid, symmetric=bool((weight.zeros == grid.middle).all())))
-    return Seen(
+    return Summary(
         scheme,
         weight.shape,
         weight[:: -(-len(weight.codes) // 16)].effective().abs().mean(1).median().item(),
@@ -100,9 +104,8 @@ def bad_numbers(name: str, scheme: Scheme, weight: Quantized, parts: Mapping[str
     def steps(rows: Tensor | slice) -> Tensor:
         """The levels, `[row, group, input]`, before they are scaled."""
         some = weight[rows]
-        return grid.dequantize(replace(some, scales=torch.ones_like(some.scales))).unflatten(
-            1, (some.scales.shape[1], -1)
-        )
+        unscaled = replace(some, scales=torch.ones_like(some.scales))
+        return grid.dequantize(unscaled).unflatten(1, (some.scales.shape[1], -1))
 
     if (zero := weight.scales == 0).any() and steps(rows := zero.any(1))[zero[rows]].any():
         yield Finding(f"{name}.{own}", "holds a scale of zero for weights that are not.")

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from statistics import median_low
 
 from ..checkpoint.source import Stored, is_sound
-from ..engines import to_leave, usual_reader
+from ..config.schemes import make_scheme
+from ..evaluation.decoded import Decoded
 from ..formats.reader import QuantizedCheckpoint
 from ..model.siblings import fused_name, kind_of, matrix_name
-from ..planning import describe
+from ..planning.engines import to_leave, usual_reader
+from ..planning.plan import describe
 from ..result import Finding
-from ..schemes import make_scheme
-from ..verdict.decoded import Decoded
-from .linears import Seen
+from .linears import Summary
 
 MAPPED_FROM = 2**26  # bytes; each mapping reads the file's header anew
 STRAY_SIZE = 40  # times that of the same projection in other layers
@@ -22,31 +22,29 @@ _UNUSED = r"(^|\.)(mtp|visual|vision_\w+)\.|inv_freq$|position_ids$|\.(attn|atte
 
 
 def against_model(stored: QuantizedCheckpoint, model: Decoded, source: Stored | None) -> Iterator[Finding]:
-    skeleton, format, strays = model.skeleton, stored.format, set(model.strays)
+    lazy, format, strays = model.lazy, stored.format, set(model.strays)
     for name in model.missing():
         module = name.removesuffix(".weight")
         rest = {stray for stray in strays if stray.startswith(f"{module}.")}
         strays -= rest
         yield Finding(f"{module}.{format.marker}" if rest else name, "is missing.")
 
-    unused = re.compile("|".join([_UNUSED, *(skeleton.model._keys_to_ignore_on_load_unexpected or ())]))
+    unused = re.compile("|".join([_UNUSED, *(lazy.model._keys_to_ignore_on_load_unexpected or ())]))
     for name in sorted(strays):
-        beyond = (skeleton.block_of(skeleton.renamed(name)) or 0) >= len(
-            skeleton.blocks
-        )  # layers that predict further tokens
-        excused = unused.search(name) or (beyond and skeleton.setting("num_nextn_predict_layers", "num_mtp_layers"))
+        beyond = (lazy.block_of(lazy.renamed(name)) or 0) >= len(lazy.blocks)  # layers that predict further tokens
+        excused = unused.search(name) or (beyond and lazy.setting("num_nextn_predict_layers", "num_mtp_layers"))
         if not (excused or (source and name in source.specs)):
             yield Finding(name, "is stray: the model has no place for it.")
     if source is not None:
         for name in sorted(source.specs.keys() - model.stored_as.keys() - stored.specs.keys()):
-            further = "mtp" in name.split(".") or (skeleton.block_of(name) or 0) >= len(skeleton.blocks)
+            further = "mtp" in name.split(".") or (lazy.block_of(name) or 0) >= len(lazy.blocks)
             if further and name.removesuffix(".weight") not in stored.linears:
                 yield Finding(name, "is missing, though the source has it.")
 
     # A config may spell a module as the checkpoint does, or as transformers does.
     spellings = {name: linear.module for linears in model.blocks for linear, name in linears.items()}
-    for name in filter(skeleton.in_head, skeleton.origins if format.lists_head else ()):
-        own = name if name in skeleton.tied else model.stored_as.get(skeleton.origins[name][0].name, name)
+    for name in filter(lazy.in_head, lazy.origins if format.lists_head else ()):
+        own = name if name in lazy.tied else model.stored_as.get(lazy.origins[name][0].name, name)
         spellings[own.rpartition(".")[0]] = name.rpartition(".")[0]
     excused_floats = _left_by_class(stored, model)
     for name, module in spellings.items():
@@ -59,7 +57,7 @@ def against_model(stored: QuantizedCheckpoint, model: Decoded, source: Stored | 
         elif all(declared) and name not in excused_floats:
             yield Finding(name, "is in floating point, but the config says that it is quantized.")
     for name, own in model.stored_as.items():
-        wanted, found = skeleton.source.specs.get(name), stored.specs.get(own)
+        wanted, found = lazy.source.specs.get(name), stored.specs.get(own)
         if wanted and found and own.removesuffix(".weight") not in stored.linears and found.shape != wanted.shape:
             yield Finding(own, f"is {list(found.shape)}, but the config implies {list(wanted.shape)}.")
 
@@ -69,7 +67,7 @@ def _left_by_class(stored: QuantizedCheckpoint, model: Decoded) -> set[str]:
     if (format := stored.format).skips:
         return set()
     scheme = make_scheme(format.holds[0])
-    contents = describe(model.skeleton, model.linears, dict.fromkeys(model.linears, scheme), [], stored.dtype, False)
+    contents = describe(model.lazy, model.linears, dict.fromkeys(model.linears, scheme), [], stored.dtype, False)
     kinds = {kind for kind, _ in to_leave(usual_reader(format.name), format.name, contents)}
     return {name for block in model.blocks for linear, name in block.items() if kind_of(linear.name) in kinds}
 
@@ -88,16 +86,13 @@ def unquantized(stored: QuantizedCheckpoint) -> Iterator[Finding]:
         yield Finding("kv_cache_scheme", "is in the config, but there are no scales for the cache.")
 
 
-def among_linears(stored: QuantizedCheckpoint, seen: Mapping[str, Seen]) -> Iterator[Finding]:
+def among_linears(stored: QuantizedCheckpoint, seen: Mapping[str, Summary]) -> Iterator[Finding]:
     fused: dict[str, str] = {}
     matrices: dict[str, str] = {}
     sizes: dict[str, list[float]] = {}
     for name, own in seen.items():
         first = fused.setdefault(fused_name(name), name)
-        if (own.scheme.name, own.scheme.grid.group_size) != (
-            seen[first].scheme.name,
-            seen[first].scheme.grid.group_size,
-        ):
+        if len({(one.scheme.name, one.scheme.grid.group_size) for one in (own, seen[first])}) > 1:
             yield Finding(name, "has another scheme than a sibling that engines fuse it with.")
         first = matrices.setdefault(matrix_name(name), name)
         for what in sorted(own.shared.keys() | seen[first].shared.keys()):
@@ -117,12 +112,12 @@ def among_linears(stored: QuantizedCheckpoint, seen: Mapping[str, Seen]) -> Iter
             )
 
 
-def against_embeddings(stored: QuantizedCheckpoint, model: Decoded, seen: Mapping[str, Seen]) -> Iterator[Finding]:
+def against_embeddings(stored: QuantizedCheckpoint, model: Decoded, seen: Mapping[str, Summary]) -> Iterator[Finding]:
     """Scales that are all off by one factor agree with each other, but not with the matrices that have none."""
-    skeleton, sizes = model.skeleton, []
-    ends = [skeleton.model.get_input_embeddings(), skeleton.head]
-    for path, module in skeleton.model.named_modules():
-        origins = skeleton.origins.get(f"{path}.weight") if any(module is end for end in ends) else None
+    lazy, sizes = model.lazy, []
+    ends = [lazy.model.get_input_embeddings(), lazy.head]
+    for path, module in lazy.model.named_modules():
+        origins = lazy.origins.get(f"{path}.weight") if any(module is end for end in ends) else None
         if origins and (own := model.stored_as.get(origins[0].name)) in stored.others:
             rows = stored.read_part(own, slice(None, None, -(-stored.specs[own].shape[0] // 64)))
             sizes.append(rows.float().abs().mean(1).quantile(0.75).item())  # rows of unused tokens may be zero

@@ -4,24 +4,22 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 
 import torch
-from torch import Tensor
 
+from ..config.options import Options
 from ..errors import OptionError
-from ..model.skeleton import Skeleton
-from ..options import Options
-from ..progress import Progress
+from ..model.lazy import LazyModel
 from ..result import DataUse
+from ..runtime.progress import Progress
 from .generate import answer
 from .held_out import HeldOut, held_out, lengths_held
 from .sampling import Sampler
 from .sources import DataSource
 from .tokens import DEFAULT_LENGTH, Encoder, Tokens
 
-OPENINGS_SHARE, MOST_OPENINGS = 1 / 16, 8192
+SINK_ROWS_SHARE, MOST_SINK_ROWS = 1 / 16, 8192
 FAST_SHARE = 1 / 8
 FAST_LEAST_TOKENS, FAST_MOST_TOKENS = 4096, 16384
 FAST_ROW_LENGTH = 512  # many short rows say more than a few long ones, and their attention is cheaper
@@ -42,39 +40,38 @@ class Calibration:
     def digest(self) -> str:
         return _digest(self.rows)
 
-    @cached_property
-    def opening_tokens(self) -> list[int]:
-        """The commonest tokens, to be run as rows of their own, unless all rows begin with the same one.
+    def sink_tokens(self, lazy: LazyModel) -> list[int]:
+        """The commonest tokens, each to be run as a row of its own (a sink row), unless all rows begin alike.
 
         With no BOS, a model builds its attention sink from whichever token comes first, and where that fails the whole
         row is lost. The rows alone show it only a few such tokens.
         """
-        if len({row.ids[0] for row in self.rows}) < 2:
+        if len({row.ids[0] for row in self.rows}) < 2 or lazy.scans_in_chunks:
             return []
         counts = Counter(chain.from_iterable(row.ids for row in self.rows))
-        return [token for token, _ in counts.most_common(min(int(counts.total() * OPENINGS_SHARE), MOST_OPENINGS))]
+        return [token for token, _ in counts.most_common(min(int(counts.total() * SINK_ROWS_SHARE), MOST_SINK_ROWS))]
 
     def with_answers(
-        self, skeleton: Skeleton, options: Options, device: torch.device, progress: Progress
+        self, lazy: LazyModel, options: Options, device: torch.device, progress: Progress
     ) -> "Calibration":
         if not (options.generate and self.rows):
             return self
-        extended = answer([row.ids for row in self.rows], skeleton, options, device, progress)
+        extended = answer([row.ids for row in self.rows], lazy, options, device, progress)
         return replace(self, rows=[Tokens(ids, row.cut) for ids, row in zip(extended, self.rows, strict=True)])
 
 
 def prepare(
-    sources: Sequence[DataSource], skeleton: Skeleton, options: Options, progress: Progress, hold_out: bool = True
+    sources: Sequence[DataSource], lazy: LazyModel, options: Options, progress: Progress, hold_out: bool = True
 ) -> Calibration:
     if not sources:
         return Calibration()
-    if options.generate and skeleton.head is None:
+    if options.generate and lazy.head is None:
         raise OptionError("--generate needs a language model, and this one writes no text. Leave it out.")
-    context = skeleton.context and skeleton.context - options.generate
+    context = lazy.context and lazy.context - options.generate
     if context is not None and context < 1:
-        raise OptionError(f"--generate {options.generate} leaves no room in the model's context of {skeleton.context}.")
+        raise OptionError(f"--generate {options.generate} leaves no room in the model's context of {lazy.context}.")
     progress.phase("Reading the calibration data")
-    encoder = Encoder(skeleton.source.location, skeleton.vocabulary, context, options, progress)
+    encoder = Encoder(lazy.source.location, lazy.vocabulary, context, options, progress)
     samplers = [Sampler(source, encoder, options, progress) for source in sources]
     stream = _in_turn([sampler.draw() for sampler in samplers])
     drawn = list(islice(stream, options.samples))
@@ -90,22 +87,13 @@ def prepare(
     return Calibration(rows, skipped, records, held_out(rows, chain(drawn, stream), encoder, options.generate))
 
 
-def assumed(skeleton: Skeleton, options: Options) -> Calibration:
+def assumed(lazy: LazyModel, options: Options) -> Calibration:
     """Blank rows of the sizes that the options allow, to plan with."""
-    length = min(filter(None, [options.seq_len or DEFAULT_LENGTH, skeleton.context]))
+    length = min(filter(None, [options.seq_len or DEFAULT_LENGTH, lazy.context]))
     rows = [Tokens([0] * length)] * options.samples
     rows = _fewer(rows, options.generate) if options.effort == "fast" else rows
     held = [[0] * min(count, length) for count in lengths_held(sum(len(row.ids) for row in rows))]
     return Calibration(rows, held=None if options.no_eval else HeldOut(held, ""))
-
-
-def in_batches(rows: Sequence[list[int]], most_tokens: int) -> list[Tensor]:
-    """Only rows of equal length share a batch, so there is no padding to compute or to keep out of statistics."""
-    return [
-        batch
-        for length, alike in groupby(sorted(rows, key=len, reverse=True), len)
-        for batch in torch.tensor(list(alike)).split(max(1, most_tokens // length))
-    ]
 
 
 def _in_turn(streams: list[Iterator[Tokens]]) -> Iterator[Tokens]:
@@ -118,6 +106,7 @@ def _in_turn(streams: list[Iterator[Tokens]]) -> Iterator[Tokens]:
 
 
 def _fewer(rows: list[Tokens], generated: int) -> list[Tokens]:
+    """The share of the rows that `--effort fast` uses."""
     total = sum(len(row.ids) + generated for row in rows)
     if total <= FAST_LEAST_TOKENS:
         return rows

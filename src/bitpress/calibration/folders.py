@@ -23,7 +23,7 @@ def has_configs(folder: Path) -> bool:
 
 
 def files_of(folder: Path, split: str | None, label: str) -> tuple[list[Path], list[str]]:
-    """Those of the split, and the names of those that belong to none."""
+    """The files of the split, and the names of those that belong to none."""
     if (folder / "dataset_dict.json").is_file():
         if (split or "train") not in (splits := read_json(folder / "dataset_dict.json").get("splits", [])):
             raise _no_split(label, split, splits)

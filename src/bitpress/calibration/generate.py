@@ -4,28 +4,27 @@ This is the one step that needs the whole model. transformers runs it, and offlo
 """
 
 import tempfile
-from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
 
-from ..devices import total_memory
+from ..config.options import Options
 from ..errors import BitpressError, gist
-from ..model.building import auto_class, read_config
-from ..model.skeleton import Skeleton, without_progress_bars
-from ..options import Options
-from ..progress import Progress
+from ..model.building import auto_class, from_state
+from ..model.lazy import LazyModel, without_progress_bars
+from ..runtime.devices import total_memory
+from ..runtime.progress import Progress
 
 PROMPTS_PER_BATCH = 16
 WEIGHTS_SHARE = 0.6  # of each kind of memory; the rest is for the KV cache and everything else
 
 
 def answer(
-    prompts: list[list[int]], skeleton: Skeleton, options: Options, device: torch.device, progress: Progress
+    prompts: list[list[int]], lazy: LazyModel, options: Options, device: torch.device, progress: Progress
 ) -> list[list[int]]:
     """Each prompt with `options.generate` more tokens."""
-    needed = sum(spec.numel for spec in skeleton.source.specs.values()) * skeleton.dtype.itemsize
+    needed = sum(spec.numel for spec in lazy.source.specs.values()) * lazy.dtype.itemsize
     room = {place: int(total_memory(place) * WEIGHTS_SHARE) for place in (device, torch.device("cpu"))}
     shares, rest = [], needed
     for place, size in [*room.items(), ("disk", needed)]:
@@ -45,35 +44,25 @@ def answer(
         tempfile.TemporaryDirectory(prefix="bitpress-") as offload,
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
     ):
-        model = _load(skeleton, options, offload_folder=offload, **placement)
+        model = _load(lazy, options, offload_folder=offload, **placement)
         torch.manual_seed(options.seed)
         for start in range(0, len(prompts), PROMPTS_PER_BATCH):
             batch = by_length[start : start + PROMPTS_PER_BATCH]
-            for index, tokens in zip(
-                batch, _generate(model, [prompts[i] for i in batch], options, device), strict=True
-            ):
+            answers = _generate(model, [prompts[index] for index in batch], options, device)
+            for index, tokens in zip(batch, answers, strict=True):
                 extended[index] = prompts[index] + tokens
             progress.advance(len(batch))
     return extended
 
 
-def _load(skeleton: Skeleton, options: Options, **placement: Any) -> Any:
-    """Without `use_kernels=False`, transformers would fetch code from the hub and run it."""
-    source, auto = skeleton.source, auto_class(skeleton.source, skeleton.model.config)
-    keywords = {"dtype": skeleton.dtype, "use_kernels": False, **placement}
+def _load(lazy: LazyModel, options: Options, **placement: Any) -> Any:
+    source, trust = lazy.source, options.trust_remote_code
     try:
         with without_progress_bars():
-            if source.lies_as_read:
-                return auto.from_pretrained(
-                    source.location.folder, trust_remote_code=options.trust_remote_code, **keywords
-                )
-            config = read_config(source, options.trust_remote_code)
-            model = type(skeleton.model).from_pretrained(
-                None, config=config, state_dict=source.read(source.specs), **keywords
-            )
-            with suppress(OSError):  # it may have none
-                model.generation_config = transformers.GenerationConfig.from_pretrained(source.location.folder)
-            return model
+            if not source.lies_as_read:
+                return from_state(lazy.model, source, source.read(source.specs), trust, **placement)
+            placement |= {"dtype": lazy.dtype, "trust_remote_code": trust, "use_kernels": False}  # as in `from_state`
+            return auto_class(source, lazy.model.config).from_pretrained(source.location.folder, **placement)
     except Exception as error:  # the model's own code can fail in any way
         raise BitpressError(
             f"transformers cannot load the model for --generate ({gist(error)}). Leave that out."

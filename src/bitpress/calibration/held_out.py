@@ -54,7 +54,7 @@ def held_out(used: Sequence[Tokens], offered: Iterator[Tokens], encoder: Encoder
 
 
 def from_reserve(encoder: Encoder, length: int, tokens: int) -> HeldOut:
-    """Evenly spaced, as its parts are of different kinds."""
+    """Rows of the built-in held-out text, evenly spaced, as its parts are of different kinds."""
     rows = [row.ids for row in encoder.windows([reserve()], max(length, 2)) if len(row.ids) > 1]
     count = max(1, min(tokens // length, len(rows)))
     return HeldOut([rows[place * len(rows) // count] for place in range(count)], RESERVE)

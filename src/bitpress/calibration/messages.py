@@ -41,7 +41,7 @@ def to_messages(items: list[Any], role: str | None = None) -> list[Message]:
 
 
 def to_tools(tools: list[Any]) -> list[Any]:
-    """Each as `{"type": "function", "function": {…}}`. What is no function stays as it is."""
+    """Gives each tool as `{"type": "function", "function": {…}}`. What is no function stays as it is."""
 
     def converted(tool: Any) -> list[Any]:
         if not isinstance(tool, Mapping):
@@ -57,12 +57,10 @@ def to_tools(tools: list[Any]) -> list[Any]:
 
 
 def text_of(content: Any) -> str:
-    """Of a system prompt or a tool's result, which may be text, parts or data."""
+    """The text of a system prompt or a tool's result, which may be text, parts or data."""
     if isinstance(content, Mapping) and "parts" in content:
         content = content["parts"]
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.keys() & {"text", "type"} for part in content
-    ):
+    if isinstance(content, list) and all(isinstance(x, Mapping) and x.keys() & {"text", "type"} for x in content):
         return "\n".join(part["text"] for part in content if isinstance(part.get("text"), str))
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
 
@@ -132,10 +130,8 @@ def _from_parts(role: str, parts: list[Any]) -> list[Message]:
     if results and not (texts or calls or thought or media):
         return results
     own = {"role": role, "content": "\n".join(texts) if texts or not (calls or thoughts) else None}
-    return [
-        *results,
-        own | _given(tool_calls=calls or None, reasoning_content=thought or None, **{MEDIA: media or None}),
-    ]
+    given = _given(tool_calls=calls or None, reasoning_content=thought or None, **{MEDIA: media or None})
+    return [*results, own | given]
 
 
 def _of_kind(part: Mapping[str, Any], kinds: tuple[str, ...]) -> Mapping[str, Any] | None:

@@ -35,7 +35,7 @@ class Chat:
     """Each with a `role`, and a `content` that is a string or None."""
     tools: list[Any] | None = None
     options: Mapping[str, Any] | None = None
-    """For the chat template."""
+    """Further keywords for the chat template."""
 
     @property
     def has_media(self) -> bool:
@@ -72,9 +72,8 @@ def _keyed(value: Mapping[Any, Any], field: str | None) -> Row | None:
     wanted = (field,) if field else CONTENT_KEYS
     # OpenAI's Responses have settings under `text`.
     key = next((key for key in wanted if row.get(key) and not (key == "text" and isinstance(row[key], dict))), None)
-    answer = next(
-        (key for key in (ANSWERS[:1] if field else ANSWERS) if key in row and _is_answer(key, row[key])), None
-    )
+    answers = ANSWERS[:1] if field else ANSWERS
+    answer = next((key for key in answers if key in row and _is_answer(key, row[key])), None)
     if key is None and answer == "chosen" and isinstance(row[answer], str):  # it holds the prompt too
         return interpret(row[answer])
     if key is None and (field or answer is None or isinstance(row[answer], str)):
@@ -116,7 +115,7 @@ def _opened(value: Mapping[Any, Any], keep: str | None, depth: int = 0) -> dict[
 
 
 def _is_body(value: Any) -> bool:
-    """Of a request or a response, as opposed to an answer that happens to be JSON."""
+    """Whether it is a request or a response, as opposed to an answer that happens to be JSON."""
     return isinstance(value, dict) and (
         "model" in value or not value.keys().isdisjoint((*TURNS, "choices", "candidates"))
     )
@@ -134,18 +133,15 @@ def _asked(row: dict[str, Any], key: str | None, content: str | list[Any]) -> li
 
 
 def _reply(key: str, value: Any) -> str | list[Message]:
-    """As text, if it goes on where a prompt ends rather than answering it."""
+    """The answer as messages, or as text if it continues a prompt rather than answering it."""
     if key in ("choices", "candidates") and isinstance(value, list) and isinstance(first := value[0], Mapping):
         if isinstance(first.get("text"), str):
             return first["text"]
         value = first.get("message") or first.get("content") or []
     if key == "completion" and isinstance(value, str):
         return value
-    items = (
-        [value]
-        if isinstance(value, Mapping) and not value.keys().isdisjoint(("role", "from", "parts", "content"))
-        else value
-    )
+    is_message = isinstance(value, Mapping) and not value.keys().isdisjoint(("role", "from", "parts", "content"))
+    items = [value] if is_message else value
     if not isinstance(items, list) or not all(isinstance(item, Mapping) for item in items):
         return [{"role": "assistant", "content": text_of(value)}]
     return to_messages([{"content": items}] if key == "content" else items, "assistant")
@@ -217,5 +213,5 @@ def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_prose(text: str) -> bool:
-    """Unlike a signature, an address or an image in base64."""
+    """Whether it reads as text, unlike a signature, an address or an image in base64."""
     return " " in text or not text.isascii()

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from ..config.options import Options
 from ..errors import BitpressError, listing
-from ..options import Options
-from ..progress import Progress
+from ..runtime.progress import Progress
 from .messages import BadRow
 from .rows import Chat, Row, interpret, unread
 from .sources import DataSource
@@ -26,7 +26,7 @@ class Drawn(NamedTuple):
     where: str
     row: Row
     value: Any
-    """As the source has it."""
+    """The row before it was interpreted."""
 
 
 class Sampler:
@@ -50,9 +50,7 @@ class Sampler:
         if self._source.kind == "built-in":
             rows = [row for _, row, _ in self._rows()]
             self._random.shuffle(rows)
-            texts = (
-                self._encoder.render(row) if isinstance(row, Chat) else str(row) for row in rows if self._fits(row)
-            )
+            texts = (self._encoder.render(x) if isinstance(x, Chat) else str(x) for x in filter(self._fits, rows))
             return self._windows(_passages((text + "\n\n" for text in texts), self._passage_length()))
         spare = self._options.samples // 10 + 1  # for rows that prove bad only when they are tokenized
         chosen = [Drawn(*item) for _, item in self._reservoir(self._rows(), self._options.samples + spare + UNUSED)]
@@ -127,9 +125,8 @@ class Sampler:
     def _windows(self, passages: Iterable[str]) -> Iterator[Tokens]:
         in_order = [text for _, text in sorted(self._reservoir(passages, self._options.samples))]
         try:
-            windows = (
-                list(self._encoder.windows(in_order, self._encoder.length)) if any(map(str.strip, in_order)) else []
-            )
+            has_text = any(map(str.strip, in_order))
+            windows = list(self._encoder.windows(in_order, self._encoder.length)) if has_text else []
         except BadRow as problem:
             raise BitpressError(f"{self._source.label}: {problem}") from None
         if not windows:

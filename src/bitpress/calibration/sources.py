@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from ..config.options import Options, StrPath, expanded, public_name
 from ..errors import BitpressError, OptionError, gist
-from ..options import Options, StrPath, expanded, public_name
 from . import files, folders
 from .files import Record
 
@@ -31,7 +31,7 @@ SHORT_NAMES: dict[str, tuple[dict[str, Any], bool]] = {
 class DataSource:
     kind: Literal["named", "built-in", "python"]
     name: str
-    """Safe to publish."""
+    """A name that is safe to publish."""
     label: str
     """As the user gave it, for messages."""
     records: Callable[[], Iterator[Record]]
@@ -97,9 +97,8 @@ def _named(item: StrPath, options: Options) -> DataSource:
     found = _DATASET.fullmatch(label)
     name = label if path.is_dir() or not found else found["name"]
     folder = expanded(name)
-    on_hub = (
-        re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not files.has_data_suffix(folder) and not folder.parent.is_dir()
-    )
+    like_a_path = files.has_data_suffix(folder) or folder.parent.is_dir()
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not like_a_path
     if not (name and folder.is_dir()) and not on_hub:
         raise OptionError(
             f"--data {label}: no such file. Give a file, a glob, a folder, owner/dataset, wikitext2 or c4."
@@ -121,7 +120,7 @@ def _named(item: StrPath, options: Options) -> DataSource:
 
 
 def _from_files(name: str, label: str, paths: list[Path], options: Options) -> DataSource:
-    """As if they were one file. Where some hold rows, any others are taken for notes about them."""
+    """Reads the files as if they were one. Where some hold rows, any others are taken for notes about them."""
     readers = {path: files.reader_for(path, options.data_lines) for path in paths}
     rows = {path: reader for path, reader in readers.items() if reader is not files.text_pieces}
     if options.data_field and not rows and len(_listed(options.data)) == 1:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.location import Location, locate, read_json
+from ..config.options import Options
 from ..errors import BitpressError, gist
-from ..options import Options
-from ..progress import Progress
+from ..model.lazy import LazyModel
+from ..runtime.progress import Progress
 from .messages import MEDIA, BadRow
 from .rows import Chat, Row
 
@@ -43,6 +44,10 @@ class Encoder:
         self._longest_ids = min(filter(None, [options.seq_len, context]), default=None)
         self.length = min(filter(None, [options.seq_len or DEFAULT_LENGTH, context]))
         """The longest row made from text."""
+
+    @classmethod
+    def of(cls, lazy: LazyModel, options: Options, progress: Progress) -> "Encoder":
+        return cls(lazy.source.location, lazy.vocabulary, lazy.context, options, progress)
 
     def encode(self, row: Row) -> Tokens:
         if isinstance(row, list):
@@ -137,7 +142,7 @@ class Encoder:
 
     @cached_property
     def _template(self) -> str | None:
-        """Empty for the tokenizer's own. Image-text models may keep theirs in a file that only processors read."""
+        """Empty if the tokenizer has the template. Image-text models may keep theirs in a processor's file."""
         if self.tokenizer.chat_template:
             return ""
         path = self._location.folder / "chat_template.json"
@@ -171,7 +176,7 @@ class Encoder:
 
 
 def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    """Never in mistral-common's class, which cannot read a rendered chat back."""
+    """Never loads it in mistral-common's class, which cannot read a rendered chat back."""
     from transformers import AutoTokenizer
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 

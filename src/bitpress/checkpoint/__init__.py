@@ -1,9 +1,12 @@
 """Model folders: reading the source and writing the output. Nothing here knows what the tensors mean."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 
 class Spec(NamedTuple):
@@ -12,6 +15,10 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Spec":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -19,6 +26,20 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+
+class Container(Protocol):
+    """Files with a place for each tensor of `layout`, to be filled in any order; by other processes too if `shared`."""
+
+    def __init__(self, folder: Path, layout: Mapping[str, Spec], max_bytes: int, shared: bool = False) -> None: ...
+    @property
+    def paths(self) -> Iterable[Path]: ...
+    def create(self) -> None: ...
+    def exists(self) -> bool: ...
+    def write(self, tensors: Mapping[str, Tensor]) -> None: ...
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]: ...
+    def sync(self) -> None: ...
+    def finish(self, written: int | None = None) -> None: ...
 
 
 SAFETENSORS_TYPES = {

@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from ..options import Options, flag
+from ..config.options import Options, flag
+from ..config.scheme_table import SCHEMES, family
 from ..result import NOT_CHECKED, Converted, Result, Verdict
 from .location import Location
 from .side_files import belongs
@@ -81,9 +82,7 @@ def _engines(engines: Mapping[str, str | None]) -> str:
 
 
 def _source_card(source: Location) -> tuple[dict[str, Any], str]:
-    cards = sorted(
-        path for path in source.folder.iterdir() if path.name.lower() == "readme.md" and belongs(source, path.name)
-    )
+    cards = sorted(x for x in source.folder.iterdir() if x.name.lower() == "readme.md" and belongs(source, x.name))
     text = cards[0].read_text(encoding="utf-8-sig", errors="replace") if cards else ""
     found = _FRONT_MATTER.match(text)
     try:
@@ -98,7 +97,8 @@ def _command(source: Location, recipe: Mapping[str, Any], data: Sequence[Mapping
     chosen = {**recipe, "revision": source.commit, "data": [item["name"] for item in data if item["kind"] == "named"]}
     words = ["bitpress", "quantize", source.name, "OUT", *(["--recipe", "recipe.toml"] if chosen.pop("layers") else [])]
     implied = {"format": "compressed-tensors", "weight_scales": "group"}
-    defaults |= implied | ({"activations": "none"} if re.fullmatch("w.a16|nf4|aqlm.*", recipe["scheme"]) else {})
+    row = SCHEMES[family(recipe["scheme"])]
+    defaults |= implied | ({} if row.dynamic or row.static else {"activations": "none"})
     for name, value in chosen.items():
         if value is True:
             words.append(flag(name))

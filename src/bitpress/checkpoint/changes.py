@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..options import flag
+from ..config.options import flag
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

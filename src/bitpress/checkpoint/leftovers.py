@@ -39,10 +39,7 @@ def unwrapped(names: Collection[str], model: str) -> dict[str, str]:
         )
     plain = {name: _PREFIXES.sub("", _WRAPPERS.sub("", name)) for name in names}
     # Lightning and others keep the model in an attribute of that name.
-    if (
-        all(name.startswith("model.") for name in plain.values())
-        and "model.model.embed_tokens.weight" in plain.values()
-    ):
+    if all(x.startswith("model.") for x in plain.values()) and "model.model.embed_tokens.weight" in plain.values():
         plain = {stored: name.removeprefix("model.") for stored, name in plain.items()}
     if len(set(plain.values())) < len(plain):
         raise BitpressError(f"{model} holds some tensors twice, with and without a trainer's prefix. Remove one set.")
@@ -50,11 +47,9 @@ def unwrapped(names: Collection[str], model: str) -> dict[str, str]:
 
 
 def other_kind(folder: Path) -> str | None:
-    """For a folder with no checkpoint that transformers loads: a sentence's end on what it is instead."""
+    """What a folder is that has no checkpoint for transformers, worded to follow the folder's name."""
     for pattern, kind in _OTHER_KINDS.items():
         if any(folder.glob(pattern)):
             return f"is {kind}."
-    inner = sorted(
-        path.parent.name for path in folder.glob("*/*config.json") if path.stem in ("config", "adapter_config")
-    )
+    inner = sorted(x.parent.name for x in folder.glob("*/*config.json") if x.stem in ("config", "adapter_config"))
     return f"holds no model itself. Give one of its folders: {listing(dict.fromkeys(inner), 4)}." if inner else None

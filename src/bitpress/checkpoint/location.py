@@ -29,8 +29,8 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils.tqdm import tqdm
 
+from ..config.options import StrPath, expanded, public_name
 from ..errors import BitpressError, OptionError, gist
-from ..options import StrPath, expanded, public_name
 from .leftovers import other_kind
 
 # In the order that transformers prefers them.
@@ -149,7 +149,7 @@ def locate(model: StrPath, revision: str | None) -> Location:
 
 
 def module_folders(folder: Path) -> list[str]:
-    """Of a sentence-transformers model: those of what follows its transformer, such as pooling and dense layers."""
+    """The folders of a sentence-transformers model's further modules, such as pooling and dense layers."""
     try:
         paths = [str(module["path"]) for module in json.loads((folder / "modules.json").read_bytes())]
     except FileNotFoundError:

@@ -9,18 +9,18 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..display import size
 from ..errors import BitpressError, listing
+from ..runtime.display import size
+from . import Container
 from .changes import changes
 from .journal import Journal, Json
 from .location import files_in, read_json
-from .shards import ShardWriter
 from .side_files import SideFiles
 
 MANIFEST = "bitpress.json"
@@ -55,7 +55,7 @@ class Output:
         earlier = self.journal.job()
         return earlier if earlier and not changes(earlier, job) else None
 
-    def begin(self, job: Json, writer: ShardWriter, overwrite: bool) -> None:
+    def begin(self, job: Json, container: Container, overwrite: bool) -> None:
         """Carry on with `job` if that is what the staging folder holds, and otherwise start it."""
         if (manifest := self._manifest()) and not overwrite and not self.finished(job):
             raise BitpressError(
@@ -68,22 +68,19 @@ class Output:
                 f"{self.folder} holds an unfinished run, but {'; '.join(differences)}. To carry on, repeat that run's "
                 "command. To start over, pass --overwrite."
             )
-        if not (self.unfinished(job) and writer.exists()):
+        if not (self.unfinished(job) and container.exists()):
             self._discard()
             self.staging.mkdir()
-            writer.create()
+            container.create()
         self.journal.start({"version": FORMAT_VERSION, **job})
 
     def begin_anew(self, overwrite: bool) -> None:
-        """For a job that is too short to be worth resuming."""
+        """Start a job that is too short to be worth resuming."""
         if (self._manifest() or self.journal.job()) and not overwrite:
             raise BitpressError(f"{self.folder} holds an earlier output. Choose another folder, or pass --overwrite.")
         self._refuse_foreign_files()
         self._discard()
         self.staging.mkdir()
-
-    def written_bytes(self) -> int:
-        return sum(512 * getattr(path.stat(), "st_blocks", 0) for path in self.staging.glob("*.safetensors"))
 
     def check_room(self, needed_bytes: int) -> None:
         if needed_bytes > (free := shutil.disk_usage(self.folder).free):
@@ -92,19 +89,20 @@ class Output:
                 "Make room, or choose another folder."
             )
 
-    def copy_files(self, source: Path, files: SideFiles) -> str | None:
-        """Returns a note on those that stay behind, if there are any."""
+    def copy_files(self, source: Path, files: SideFiles, note: Callable[[str], None]) -> None:
+        """`note` is told of those that stay behind."""
         theirs = set(files_in(self.folder)).difference((self._manifest() or {}).get("files", ()))
         for name in (name for name in files.needed if name not in theirs):
             (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, self.staging / name)
-        if not files.others:
-            return None
-        shown = listing(dict.fromkeys("".join(name.partition("/")[:2]) for name in files.others))
-        count = f"{len(files.others):,} file{'s' * (len(files.others) > 1)}"
-        return f"Not copied, as the model does not need them: {count} of the source's folder ({shown})."
+        if files.others:
+            shown = listing(dict.fromkeys("".join(name.partition("/")[:2]) for name in files.others))
+            count = f"{len(files.others):,} file{'s' * (len(files.others) > 1)}"
+            note(f"Not copied, as the model does not need them: {count} of the source's folder ({shown}).")
 
-    def publish(self, manifest: Json) -> None:
+    def publish(self, manifest: Json, card: str | None = None) -> None:
+        if card is not None:
+            (self.staging / "README.md").write_text(card, "utf-8", "replace")
         paths = {name: self.staging / name for name in files_in(self.staging) if name != MANIFEST}
         sizes = {name: path.stat().st_size if path.suffix == ".safetensors" else None for name, path in paths.items()}
         write_json(self.staging / MANIFEST, {"version": FORMAT_VERSION, **manifest, "files": sizes})
@@ -119,7 +117,7 @@ class Output:
         shutil.rmtree(self.staging, ignore_errors=True)
 
     def _keep_only_work(self) -> None:
-        """An unfinished run is worth its place once it has done a layer."""
+        """An unfinished run is kept only if it has finished a layer."""
         if not self.journal.job():
             self._discard()
 
@@ -181,6 +179,11 @@ def claim(folder: Path, source: Path) -> Iterator[Output]:
         yield output
 
 
+def written_bytes(container: Container) -> int:
+    """What an earlier run has put into its files, whose holes take no room."""
+    return sum(512 * getattr(path.stat(), "st_blocks", 0) for path in container.paths if path.exists())
+
+
 def check_apart(folder: Path, source: Path) -> None:
     resolved, source = folder.resolve(), source.resolve()
     if resolved.is_relative_to(source) or source.is_relative_to(resolved):
@@ -192,7 +195,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def check_parent(folder: Path, outputs: Sequence[Path]) -> None:
-    """For a folder of several outputs. It may hold others of ours, from earlier runs."""
+    """Checks the folder that is to hold several outputs. It may hold others of ours, from earlier runs."""
     inside = sorted(folder.iterdir()) if folder.is_dir() else []
     hidden = [path for path in inside if _LITTER.fullmatch(path.name) or (path.is_dir() and path.name[0] == ".")]
     others = (path for path in inside if path not in (*outputs, *hidden))
@@ -204,8 +207,8 @@ def check_parent(folder: Path, outputs: Sequence[Path]) -> None:
 
 
 def _remove_lock(path: Path) -> None:
-    """While it is held, or another run could lock a file that is about to go. On Windows, releasing removes it."""
-    with suppress(FileNotFoundError, PermissionError):
+    """It has to be removed while it is held, or another run could lock a file that is about to go."""
+    with suppress(FileNotFoundError, PermissionError):  # on Windows, releasing removes it
         path.unlink()
 
 

@@ -28,7 +28,7 @@ class Rescaling(NamedTuple):
 
 
 def encode(rescaled: Mapping[str, Rescaling]) -> tuple[Entries, dict[str, str]]:
-    """With each distinct vector once, in float32 and base64, as siblings and experts share most of them."""
+    """Stores each distinct vector once, in float32 and base64, as siblings and experts share most of them."""
     vectors: dict[str, str] = {}
 
     def key(vector: Tensor | None) -> str | None:

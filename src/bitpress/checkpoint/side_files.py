@@ -30,7 +30,7 @@ _MOST_READ = 2**24  # bytes of a file that is searched for the names of others
 class SideFiles(NamedTuple):
     needed: list[str]
     others: list[str]
-    """Those that stay behind, but for weights and what a run writes anew."""
+    """Files that are not copied, other than weights and what a run writes anew."""
 
 
 def side_files(location: Location, private: Collection[Path] = ()) -> SideFiles:
@@ -40,11 +40,8 @@ def side_files(location: Location, private: Collection[Path] = ()) -> SideFiles:
     inside = tuple(f"{path}/" for path in module_folders(folder))
     modules = {name for name in files_in(folder) if name.startswith(inside) and _matches(name, _OF_MODULES, True)}
     names += modules
-    able = {
-        name
-        for name in names
-        if belongs(location, name) and not any((folder / name).resolve().is_relative_to(one) for one in private)
-    }
+    public = (name for name in names if not any((folder / name).resolve().is_relative_to(one) for one in private))
+    able = {name for name in public if belongs(location, name)}
     needed = {name for name in able if _matches(name, _NEEDED) or name in modules}
     unread = [*needed, "config.json", *(path.name for path in folder.iterdir() if path.name.lower() == "readme.md")]
     while unread:
@@ -84,6 +81,5 @@ def _named_in(folder: Path, name: str) -> Iterator[str]:
         yield from (f"{stem}{end}" for stem in stems for end in (".py", "/__init__.py"))
         yield from (str(parent / file) for file in re.findall(r"""["'](\w[\w./-]*\.\w+)["']""", text))
     else:
-        yield from (
-            link for link in re.findall(r"""[("'](?:\./)?([\w./-]+)""", text) if link.lower().endswith(_PICTURES)
-        )
+        links = re.findall(r"""[("'](?:\./)?([\w./-]+)""", text)
+        yield from (link for link in links if link.lower().endswith(_PICTURES))

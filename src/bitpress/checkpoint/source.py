@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..devices import helper_thread
 from ..errors import BitpressError, listing
+from ..runtime.devices import helper_thread
 from . import SAFETENSORS_TYPES, Spec, encodings
 from .leftovers import unwrapped
 from .location import ADAPTER_WEIGHTS, Location, NoWeights, files_in
@@ -39,7 +39,7 @@ class Stored:
         self.config = location.config()
         self._file_of: dict[str, Path] = {}
         self._key_of: dict[str, str] = {}
-        """For tensors that a trainer's wrapper has renamed."""
+        """The name in the file, for tensors that a trainer's wrapper has renamed."""
         self._opened = lru_cache(OPEN_FILES)(_open)  # opening parses the header, which may list 100,000 tensors
         self.specs = self._stored = self._list()
 
@@ -75,7 +75,7 @@ class Stored:
         return sum(spec.nbytes for spec in self._stored.values())
 
     def absent_bytes(self) -> int:
-        """Of the weights that are still on the hub."""
+        """The size of the weights that are still on the hub."""
         absent = {path for path in set(self._file_of.values()) if not path.is_file()}
         return sum(spec.nbytes for name, spec in self._stored.items() if self._file_of.get(name) in absent)
 
@@ -119,7 +119,7 @@ class Stored:
 
 
 class Source(Stored):
-    """With FP8 and MXFP4 weights decoded."""
+    """A checkpoint to quantize, with its FP8 and MXFP4 weights decoded."""
 
     notes: list[str]
     """What was made of the folder, for the user."""
@@ -218,7 +218,7 @@ def _header(location: Location, path: Path) -> dict[str, Spec]:
         if (entries := location.header_on_hub(path)) is None:
             location.fetch([path])
             if path.suffix != ".safetensors":
-                return {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in unpickle(path).items()}
+                return {name: Spec.of(tensor) for name, tensor in unpickle(path).items()}
             with _open(path) as file:
                 slices = {name: file.get_slice(name) for name in file.offset_keys()}
                 entries = {name: (entry.get_shape(), entry.get_dtype()) for name, entry in slices.items()}

@@ -1,4 +1,4 @@
-"""One module for each command. Its public function is the command's twin in Python."""
+"""One module for each command. Its public function is the command in Python."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -8,11 +8,11 @@ from typing import Any, ParamSpec
 
 import torch
 
-from ..devices import using_threads
+from ..config.options import Options
 from ..errors import OptionError, listing, reporting_disk_errors
-from ..heap import use_one_arena
-from ..options import Options
-from ..progress import Progress
+from ..runtime.devices import using_threads
+from ..runtime.heap import use_one_arena
+from ..runtime.progress import Progress
 
 P = ParamSpec("P")
 
@@ -40,7 +40,7 @@ def running(options: Options, disk: Path | str) -> Iterator[Progress]:
 
 
 def only(names: Collection[str], given: Mapping[str, Any]) -> Options:
-    """For a command that takes just some of the options."""
+    """The options of a command that takes just the `names` of them."""
     if unknown := [name for name in given if name not in names]:
         raise OptionError(f"This command has no option {listing(unknown)}. It takes {', '.join(names)}.")
     return Options(**given)

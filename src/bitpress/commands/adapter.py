@@ -6,15 +6,15 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from .. import __version__
-from ..adapters import read_lora, rescaled_in, rewrite
 from ..checkpoint.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate, read_json
 from ..checkpoint.output import MANIFEST, claim, write_json
 from ..checkpoint.side_files import belongs, side_files
+from ..config.options import Options, StrPath, public_name
 from ..errors import BitpressError, OptionError
+from ..evaluation.decoded import Decoded
 from ..formats.reader import QuantizedCheckpoint
-from ..options import Options, StrPath, public_name
+from ..loading.adapters import read_lora, rescaled_in, rewrite
 from ..result import Rewritten
-from ..run.job import open_alone
 from . import running
 
 
@@ -29,11 +29,10 @@ def rewrite_adapter(adapter: StrPath, out: Path, checkpoint: StrPath, options: O
             raise BitpressError(
                 f"{base.name} has no record of how it was smoothed. Quantize it again with this bitpress."
             )
-        changed = rewrite(tensors, open_alone(stored, options), rescaled)
+        changed = rewrite(tensors, Decoded.alone(stored, options), rescaled)
         config = read_json(location.folder / ADAPTER_CONFIG)
-        if (manifest := location.folder / MANIFEST).exists() and read_json(manifest).get("rewritten", {}).get(
-            "rescaled"
-        ):
+        manifest = location.folder / MANIFEST
+        if manifest.exists() and read_json(manifest).get("rewritten", {}).get("rescaled"):
             raise BitpressError(
                 f"{location.name} is already fitted to a checkpoint. Give the adapter as it was trained."
             )
@@ -42,14 +41,11 @@ def rewrite_adapter(adapter: StrPath, out: Path, checkpoint: StrPath, options: O
         job = {"bitpress": __version__, "source": {"name": location.name}, "recipe": {"for": base.name}}
         with claim(out, location.folder) as output:
             output.begin_anew(options.overwrite)
-            if note := output.copy_files(location.folder, side_files(location)):
-                progress.note(note)
+            output.copy_files(location.folder, side_files(location), progress.note)
             if belongs(location, "README.md"):
                 shutil.copyfile(location.folder / "README.md", output.staging / "README.md")
             save_file({**tensors, **changed}, output.staging / ADAPTER_WEIGHTS[0], {"format": "pt"})
-            write_json(
-                output.staging / ADAPTER_CONFIG,
-                config | {"base_model_name_or_path": public_name(checkpoint), "revision": None},
-            )
+            config |= {"base_model_name_or_path": public_name(checkpoint), "revision": None}
+            write_json(output.staging / ADAPTER_CONFIG, config)
             output.publish(job | {"rewritten": {"tensors": result.tensors, "rescaled": result.rescaled}})
     return result

@@ -5,25 +5,24 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from .. import engines
 from ..audit import config, distance, files, linears, tokenizer, whole
-from ..audit.linears import Seen
+from ..audit.linears import Summary
 from ..calibration.held_out import HeldOut, from_reserve, random_rows
 from ..calibration.messages import BadRow
 from ..calibration.tokens import Encoder, NoTokenizer
 from ..checkpoint.location import locate
 from ..checkpoint.source import Source
-from ..devices import CPU
+from ..config.options import CHECK_OPTIONS, Options, StrPath
 from ..errors import BitpressError, OptionError, gist, listing
+from ..evaluation.decoded import Decoded
 from ..formats.reader import MALFORMED, QuantizedCheckpoint, Unsupported
+from ..model.lazy import LazyModel, open_model
 from ..model.merged import open_source
-from ..model.skeleton import Skeleton
-from ..options import CHECK_OPTIONS, Options, StrPath
-from ..planning import describe
-from ..progress import Progress
+from ..planning import engines
+from ..planning.plan import describe
 from ..result import NOT_CHECKED, Audit, Finding
-from ..run.job import open_alone, open_model
-from ..verdict.decoded import Decoded
+from ..runtime.devices import CPU
+from ..runtime.progress import Progress
 from . import only, running
 
 ROWS, LENGTH = 2, 192  # that each block's outputs are compared on
@@ -66,20 +65,20 @@ def _audit(
 ) -> list[Finding]:
     serving, model = engines.Serving.of(options), None
     try:
-        model = open_alone(stored, options)
+        model = Decoded.alone(stored, options)
     except BitpressError as error:
         if serving.engine or source:
             raise
         notes.append(f"Missing and stray tensors were not looked for. {error}")
     shapes = {name: linear.shape for block in model.blocks for linear, name in block.items()} if model else {}
-    seen: dict[str, Seen] = {}
+    seen: dict[str, Summary] = {}
     faults = [*(whole.against_model(stored, model, source) if model else ())]
     faults += _each_linear(stored, shapes, seen, notes, progress)
     decodes = not faults and len(seen) == len(stored.linears)
     faults += [*whole.unquantized(stored), *whole.among_linears(stored, seen)]
     if any(one.signed for one in seen.values()):
         notes.append("It has negative scales, which a few kernels misread.")
-    if model and serving.engine and (reason := _standing(stored, model, seen, serving)):
+    if model and serving.engine and (reason := _support(stored, model, seen, serving)):
         if reason == NOT_CHECKED:
             notes.append(
                 f"{serving.engine} is not checked with this model class and scheme. Nothing is known against it."
@@ -89,13 +88,11 @@ def _audit(
 
     original = None if source is None else open_model(source, options, CPU)
     if model:
-        own, theirs = (
-            _encoder(model.skeleton, options, progress),
-            _encoder(original, options, progress) if original else None,
-        )
-        faults += tokenizer.faults(stored.location, own, model.skeleton.model.config, theirs)
+        own = Encoder.of(model.lazy, options, progress)
+        theirs = Encoder.of(original, options, progress) if original else None
+        faults += tokenizer.faults(stored.location, own, model.lazy.model.config, theirs)
         faults += whole.against_embeddings(stored, model, seen) if decodes else ()
-        faults += config.against_source(model.skeleton.model.config, original.model.config) if original else ()
+        faults += config.against_source(model.lazy.model.config, original.model.config) if original else ()
     if original is None:
         notes.append("Without --source, it was not compared with the model that it was made from.")
     elif not decodes or any(fault.name == "config.json" for fault in faults):
@@ -110,7 +107,7 @@ def _audit(
 def _each_linear(
     stored: QuantizedCheckpoint,
     shapes: Mapping[str, tuple[int, int]],
-    seen: dict[str, Seen],
+    seen: dict[str, Summary],
     notes: list[str],
     progress: Progress,
 ) -> Iterator[Finding]:
@@ -126,44 +123,37 @@ def _each_linear(
             continue
         except BitpressError as error:
             lacking = error.__cause__.args[0] if isinstance(error.__cause__, KeyError) else None
-            yield (
-                Finding(f"{name}.{lacking}", "is missing.")
-                if lacking
-                else Finding(name, str(error).removeprefix(f"{name} "))
-            )
+            problem = "is missing." if lacking else str(error).removeprefix(f"{name} ")
+            yield Finding(f"{name}.{lacking}" if lacking else name, problem)
             continue
         if misfits := list(linears.against_config(stored, name, scheme, weight, shapes.get(name, weight.shape))):
             yield from misfits
             continue
         yield from linears.bad_numbers(name, scheme, weight, parts)
-        seen[name] = linears.see(scheme, weight, parts)
+        seen[name] = linears.summarize(scheme, weight, parts)
     if len(unchecked) and sum(map(len, unchecked.values())) == len(stored.linears):
         raise Unsupported(f"Nothing could be checked: {stored.location.name} has {next(iter(unchecked))}")
     notes += [f"{listing(names)} went unchecked, for {reason}" for reason, names in unchecked.items()]
 
 
-def _standing(
-    stored: QuantizedCheckpoint, model: Decoded, seen: Mapping[str, Seen], serving: engines.Serving
+def _support(
+    stored: QuantizedCheckpoint, model: Decoded, seen: Mapping[str, Summary], serving: engines.Serving
 ) -> str | None:
     assert serving.engine is not None
     names = {linear: name for block in model.blocks for linear, name in block.items()}
     schemes = {linear: seen[name].scheme for linear, name in names.items() if name in seen}
     contents = replace(
-        describe(model.skeleton, model.linears, schemes, [], model.skeleton.dtype, bool(stored.kv_scales)),
+        describe(model.lazy, model.linears, schemes, [], model.lazy.dtype, bool(stored.kv_scales)),
         skipped=[name for name in names.values() if name not in stored.linears],
         size_bytes=sum(spec.nbytes for spec in stored.specs.values()),
         act_order=any(one.act_order for one in seen.values()),
     )
-    return engines.standing(serving.engine, stored.format.name, contents, serving)
+    return engines.support(serving.engine, stored.format.name, contents, serving)
 
 
-def _encoder(skeleton: Skeleton, options: Options, progress: Progress) -> Encoder:
-    return Encoder(skeleton.source.location, skeleton.vocabulary, skeleton.context, options, progress)
-
-
-def _rows(skeleton: Skeleton, options: Options, progress: Progress) -> HeldOut:
-    encoder = _encoder(skeleton, options, progress)
+def _rows(lazy: LazyModel, options: Options, progress: Progress) -> HeldOut:
+    encoder = Encoder.of(lazy, options, progress)
     length = min(LENGTH, encoder.length)
     with suppress(NoTokenizer, BadRow):
         return from_reserve(encoder, length, ROWS * length)
-    return HeldOut(random_rows(range(skeleton.vocabulary), length, ROWS), "random tokens")
+    return HeldOut(random_rows(range(lazy.vocabulary), length, ROWS), "random tokens")

@@ -3,34 +3,34 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 
-from .. import __version__, engines
-from ..adapters import rescaled_in
+from .. import __version__
 from ..checkpoint import Spec, rescaling
 from ..checkpoint.card import conversion_card
+from ..checkpoint.journal import Json
 from ..checkpoint.location import locate
 from ..checkpoint.output import claim
-from ..checkpoint.shards import ShardWriter
 from ..checkpoint.side_files import side_files
-from ..configs import write_configs
+from ..config.options import CONVERT_OPTIONS, FormatName, Options, StrPath, expanded, parse_size
+from ..config.schemes import Scheme
 from ..errors import BitpressError, OptionError
+from ..evaluation.decoded import Decoded
 from ..formats import FORMATS, Contents, Format, check_contents
 from ..formats.reader import QuantizedCheckpoint
 from ..grids import IntGrid, Quantized
+from ..loading.adapters import rescaled_in
 from ..model.architecture import Architecture, architecture_of
+from ..model.lazy import loaded_names
 from ..model.siblings import is_expert, matrix_name
-from ..model.skeleton import loaded_names
-from ..options import CONVERT_OPTIONS, FormatName, Options, StrPath, expanded, parse_size
-from ..progress import Progress
+from ..pipeline.configs import write_configs
+from ..planning import engines
 from ..result import Converted, Rewritten
-from ..run.job import open_alone
-from ..schemes import Scheme
+from ..runtime.progress import Progress
 from . import only, running
 from .adapter import rewrite_adapter
 
@@ -70,41 +70,37 @@ def convert(
             engines.announce(target.name, contents, engines.Serving(), progress)
 
             copies, kv_scales = source.others, _kv_scales(source, target)
-            layout = {name: Spec(tuple(x.shape), x.dtype) for name, x in kv_scales.items()}
+            layout = {name: Spec.of(x) for name, x in kv_scales.items()}
             layout |= {name: source.specs[name] for name in copies}
-            parts_of = cache(target.layout)
-            for name, scheme in contents.schemes.items():
-                layout |= {f"{name}.{part}": x for part, x in parts_of(shapes[name], scheme, contents.dtype).items()}
+            layout |= target.layout_of(contents)
             size = sum(spec.nbytes for spec in layout.values())
             origin = {"name": location.name, "identity": source.identity()}
-            job: dict[str, Any] = {
+            job: Json = {
                 "bitpress": __version__,
                 "source": origin,
                 "recipe": {"format": format},
                 "data": [],
                 "tokens": None,
             }
-            writer = ShardWriter(output.staging, layout, parse_size(chosen.max_shard_size))
+            container = target.container(output.staging, layout, parse_size(chosen.max_shard_size))
             output.check_room(size)
-            output.begin(job, writer, chosen.overwrite)
-            if note := output.copy_files(location.folder, side_files(location)):
-                progress.note(note)
-            writer.write(kv_scales)
+            output.begin(job, container, chosen.overwrite)
+            output.copy_files(location.folder, side_files(location), progress.note)
+            container.write(kv_scales)
             progress.phase("Repacking", total=len(copies) + len(shapes))
             for name in copies:
-                writer.write(source.read([name]))
+                container.write(source.read([name]))
                 progress.advance(1)
             for count, tensors in _repack(source, target, contents):
-                writer.write(tensors)
+                container.write(tensors)
                 progress.advance(count)
-            writer.finish()
+            container.finish()
 
             write_configs(output.staging, source, target, contents, {})
             if (rescaled := rescaled_in(location)) is not None:
                 rescaling.write(output.staging, *rescaling.encode(rescaled))
             result = Converted(Path(), source.format.name, target.name, len(shapes), size, refusals)
-            (output.staging / "README.md").write_text(conversion_card(location, result), "utf-8", "replace")
-            output.publish(job | {"converted": result.to_dict()})
+            output.publish(job | {"converted": result.to_dict()}, conversion_card(location, result))
     return replace(result, out=folder, seconds=time.monotonic() - began)
 
 
@@ -174,11 +170,11 @@ def _survey(source: QuantizedCheckpoint, target: Format, progress: Progress) -> 
 def _model_of(source: QuantizedCheckpoint, options: Options) -> Architecture:
     """Nothing is known of a model that brings code which we may not run."""
     try:
-        model = open_alone(source, options)
+        model = Decoded.alone(source, options)
     except BitpressError:
         return Architecture()
     quantized = {linear for block in model.blocks for linear, name in block.items() if name in source.linears}
-    return architecture_of(model.skeleton, model.linears, quantized)
+    return architecture_of(model.lazy, model.linears, quantized)
 
 
 def _signed(scheme: Scheme) -> Scheme:

@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 
-from .. import devices
 from ..audit import tokenizer
 from ..audit.config import against_source
 from ..calibration import prepare
@@ -14,19 +13,19 @@ from ..calibration.held_out import MOST_TOKENS, HeldOut, from_reserve, wikitext
 from ..calibration.sources import find_sources, wikitext_test
 from ..calibration.tokens import Encoder
 from ..checkpoint.location import locate
-from ..costs.memory import Caps, room_to_compare
-from ..costs.workload import measure_workload
+from ..config.options import EVAL_OPTIONS, Options, StrPath
 from ..errors import BitpressError, OptionError
+from ..evaluation.comparison import Comparison, Scores
+from ..evaluation.decoded import Decoded
 from ..formats.reader import QuantizedCheckpoint, is_quantized
-from ..model.linears import find_linears
+from ..model.lazy import LazyModel, open_model
 from ..model.merged import open_source
-from ..model.skeleton import Skeleton
-from ..options import EVAL_OPTIONS, Options, StrPath
-from ..progress import Progress
+from ..pipeline.comparing import compare
+from ..planning.costs.memory import Caps
+from ..planning.schedule import Schedule
 from ..result import Evaluation
-from ..run.job import open_model
-from ..verdict.comparison import Comparison
-from ..verdict.decoded import Decoded
+from ..runtime import devices
+from ..runtime.progress import Progress
 from . import only, running
 
 SAMPLES = 16
@@ -43,58 +42,47 @@ def evaluate(
         device = devices.choose(chosen.device)
         progress.phase("Reading the models")
         original = open_source(locate(source, chosen.revision), chosen.base, chosen.trust_remote_code, progress)
-        skeleton = open_model(original, chosen, device)
-        models = {os.fspath(name): _open(name, skeleton, chosen, device, progress) for name in checkpoints}
-        held = _rows(skeleton, chosen, protocol, options.get("samples"), progress)
-        comparison = Comparison(skeleton, list(models.values()), devices.batch_tokens(device), held, device)
-        caps = Caps.of(chosen, device)
-        work = measure_workload(skeleton, find_linears(skeleton)[0], [], [], 0, list(map(len, held.rows)), ranks=1)
-        room = room_to_compare(work, len(models), caps, device)
+        lazy = open_model(original, chosen, device)
+        models = {os.fspath(name): _open(name, lazy, chosen, device, progress) for name in checkpoints}
+        held = _rows(lazy, chosen, protocol, options.get("samples"), progress)
+        schedule = Schedule(lazy, [], device, judged_models=1 + len(models))
+        comparison = Comparison(schedule, list(models.values()), held, chosen.max_kl)
         try:
-            with (
-                devices.capped(device, caps.allocator),
-                comparison.run(room, progress) as report,
-            ):
-                perplexity, verdicts = comparison.score(chosen.max_kl, report)
+            perplexity, verdicts = cast(Scores, compare(comparison, Caps.of(chosen, device), progress))
         except torch.OutOfMemoryError as error:
             raise BitpressError(f"{device} ran out of memory. Lower --max-gpu-memory or --seq-len.") from error
     tokens = sum(len(row) - 1 for row in held.rows)
     return Evaluation(perplexity, tokens, held.name, dict(zip(models, verdicts, strict=True)))
 
 
-def _open(name: StrPath, original: Skeleton, options: Options, device: torch.device, progress: Progress) -> Decoded:
-    """As an engine would build it: from its own config, and with its own embeddings and head."""
+def _open(name: StrPath, original: LazyModel, options: Options, device: torch.device, progress: Progress) -> Decoded:
+    """Builds the checkpoint as an engine would: from its own config, and with its own embeddings and head."""
     location = locate(name, None)
-    store = (
-        QuantizedCheckpoint(location)
-        if is_quantized(location)
-        else open_source(location, None, options.trust_remote_code, progress)
-    )
+    quantized = QuantizedCheckpoint(location) if is_quantized(location) else None
+    store = quantized or open_source(location, None, options.trust_remote_code, progress)
     try:
-        skeleton = open_model(original.source, options, device, config=store)
+        lazy = open_model(original.source, options, device, config=store)
     except BitpressError as error:
         raise BitpressError(f"The config.json of {location.name} does not fit the source's weights. {error}") from error
-    differences = list(against_source(skeleton.model.config, original.model.config))
-    if len(skeleton.blocks) != len(original.blocks) or skeleton.origins.keys() != original.origins.keys():
+    differences = list(against_source(lazy.model.config, original.model.config))
+    if len(lazy.blocks) != len(original.blocks) or lazy.origins.keys() != original.origins.keys():
         said = " ".join(f"It {one.problem}" for one in differences[:3])
         raise BitpressError(f"The config.json of {location.name} describes another model than the source's. {said}")
     own, theirs = (
-        Encoder(place, skeleton.vocabulary, skeleton.context, replace(options, tokenizer=None), Progress())
+        Encoder(place, lazy.vocabulary, lazy.context, replace(options, tokenizer=None), Progress())
         for place in (location, original.source.location)
     )
-    for fault in (*differences, *tokenizer.faults(location, own, skeleton.model.config, theirs)):
+    for fault in (*differences, *tokenizer.faults(location, own, lazy.model.config, theirs)):
         if fault.name == tokenizer.TOKENIZER and options.tokenizer is None:  # it would not be given the same tokens
             raise BitpressError(f"The {fault.name} of {location.name} {fault.problem}")
         progress.warn(f"The {fault.name} of {location.name} {fault.problem}")
-    model = Decoded.of(skeleton, store, device)
+    model = Decoded.of(lazy, store, device)
     model.require_all(location.name)
     return model
 
 
-def _rows(
-    skeleton: Skeleton, options: Options, protocol: str | None, samples: int | None, progress: Progress
-) -> HeldOut:
-    encoder = Encoder(skeleton.source.location, skeleton.vocabulary, skeleton.context, options, progress)
+def _rows(lazy: LazyModel, options: Options, protocol: str | None, samples: int | None, progress: Progress) -> HeldOut:
+    encoder = Encoder.of(lazy, options, progress)
     sources = [] if options.data is None else find_sources(options)
     if encoder.length < 2:
         raise OptionError("--seq-len must be at least 2, for there to be a token to predict.")
@@ -104,7 +92,7 @@ def _rows(
         return wikitext(sources[0] if sources else wikitext_test(), encoder, options.data_field, samples)
     if not sources:
         return from_reserve(encoder, encoder.length, MOST_TOKENS)
-    drawn = prepare(sources, skeleton, options, progress, hold_out=False).rows
+    drawn = prepare(sources, lazy, options, progress, hold_out=False).rows
     if not (rows := [row.ids for row in drawn if len(row.ids) > 1]):
         raise BitpressError("Every row of --data has one token, which leaves nothing to predict. Give longer rows.")
     return HeldOut(rows, ", ".join(source.name for source in sources))

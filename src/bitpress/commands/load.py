@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from .. import devices
 from ..checkpoint.location import locate
+from ..config.options import LOAD_OPTIONS, StrPath
+from ..evaluation.decoded import Decoded
 from ..formats.reader import QuantizedCheckpoint
 from ..loading import whole_model
-from ..options import LOAD_OPTIONS, StrPath
-from ..run.job import open_alone
+from ..runtime import devices
 from . import only, running
 
 
@@ -24,5 +24,5 @@ def load(checkpoint: StrPath, **options: Any) -> Any:
         progress.phase("Reading the checkpoint")
         stored = QuantizedCheckpoint(locate(checkpoint, chosen.revision))
         stored.download()
-        model = whole_model(stored, open_alone(stored, chosen), chosen.trust_remote_code, progress)
+        model = whole_model(stored, Decoded.alone(stored, chosen), chosen.trust_remote_code, progress)
         return model.to(device)

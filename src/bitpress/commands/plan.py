@@ -6,29 +6,31 @@ from typing import Any, Protocol, cast, overload
 
 import torch
 
-from .. import devices, engines
-from .. import recipe as recipes
 from ..calibration import Calibration, assumed, prepare
 from ..calibration.sources import find_sources
 from ..calibration.tokens import NoTokenizer
 from ..checkpoint.location import Location, NoWeights, locate
 from ..checkpoint.source import Source
-from ..costs.memory import GPU_SHARE, Budget, Caps, CapTooLow, budget_for
-from ..costs.rates import data_sheet_rates, measure_rates
-from ..costs.timing import Timing
-from ..costs.workload import Workload
+from ..config.options import Options, StrPath, parse_size
+from ..distributed.ranks import Ranks
 from ..errors import OptionError
+from ..model.config_only import ConfigOnlySource
 from ..model.merged import open_source
-from ..model.outline import Outline
-from ..options import Options, StrPath, parse_size
-from ..progress import Progress
+from ..pipeline.trial import run_trial
+from ..planning import engines
+from ..planning import recipe as recipes
+from ..planning.costs.memory import GPU_SHARE, Budget, Caps, CapTooLow, budget_for
+from ..planning.costs.rates import data_sheet_rates, measure_rates
+from ..planning.costs.timing import Timing, seconds_in_all
+from ..planning.costs.workload import Workload
+from ..planning.planner import Planner
+from ..planning.unused import check_options
 from ..result import Forecast
-from ..run.job import Job, Planner, outcome
-from ..run.trial import run_trial
-from ..unused import check_options
+from ..runtime import devices
+from ..runtime.progress import Progress
 from . import P, running, show_options
 
-CAREFULLY = 0.1  # seconds for each of the machine's rates
+RATE_SECONDS = 0.1  # to measure each of the machine's rates
 
 
 class _Plan(Protocol[P]):
@@ -61,23 +63,22 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
         planner = Planner(source, chosen, wanted, device)
         plans = [planner.plan(recipe, progress) for recipe in wanted]
         calibration = _calibration(planner, wanted, chosen, progress, trial)
-        workload, obstacles = planner.workload(plans, calibration, ranks), []
+        workloads, obstacles = planner.passes(plans, calibration, Ranks(size=ranks)), []
         try:
-            budget = budget_for(workload, Caps.of(chosen, device, ranks), device)
+            budget = budget_for(workloads, Caps.of(chosen, device, ranks), device)
         except CapTooLow as refusal:
             if trial:
                 raise
             budget, obstacles = refusal.budget, [str(refusal)]
-        timing = Timing(workload, measure_rates(device, CAREFULLY).among(ranks), budget)
-        seconds, tried = timing.whole(), None
+        passes = [Timing(work, measure_rates(device, RATE_SECONDS).among(ranks), budget) for work in workloads]
+        seconds, tried = seconds_in_all(passes), None
         if trial:
-            job = Job(planner.skeleton, calibration, device, budget, timing, progress)
-            seconds, tried = run_trial(job, workload, chosen)
+            seconds, tried = run_trial(passes, calibration, progress)
         fits = [planner.fitting.fits(recipe, one) for recipe, one in zip(wanted, plans, strict=True)]
 
     forecasts = [
         Forecast(
-            **outcome(source, one),
+            **one.outcome(),
             tokens=sum(len(row.ids) + chosen.generate for row in calibration.rows),
             seconds=round(seconds, 1),
             memory_bytes=ranks * budget.host_peak,
@@ -87,7 +88,7 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
             engines=fit,
             loads=fit[serving.engine].loads if serving.engine else None,
             obstacles=obstacles,
-            projection=_projection(workload, serving.gpu, chosen),
+            projection=_projection(workloads, serving.gpu, chosen),
             trial=tried,
             notes=progress.notes,
         )
@@ -105,7 +106,7 @@ def _source(location: Location, options: Options, progress: Progress) -> Source:
     progress.note(
         "There is only a config, so tensors that the model does not load, such as MTP heads, are not counted."
     )
-    return Outline(location, options.trust_remote_code)
+    return ConfigOnlySource(location, options.trust_remote_code)
 
 
 def _calibration(
@@ -116,29 +117,30 @@ def _calibration(
     if options.generate:
         progress.note("The time and memory leave out --generate, which loads the whole model.")
     try:
-        return prepare(find_sources(options), planner.skeleton, options, progress)
+        return prepare(find_sources(options), planner.lazy, options, progress)
     except NoTokenizer:
         if real:
             raise
     progress.note("There is no tokenizer, so all --samples rows are taken to have the full --seq-len.")
-    return assumed(planner.skeleton, options)
+    return assumed(planner.lazy, options)
 
 
-def _projection(workload: Workload, gpu: engines.Gpu | None, options: Options) -> dict[str, Any] | None:
+def _projection(workloads: list[Workload], gpu: engines.Gpu | None, options: Options) -> dict[str, Any] | None:
     """The job on that GPU, beside a host with room to spare."""
     if gpu is None or gpu.gigabytes is None or (rates := data_sheet_rates(gpu)) is None:
         return None
     caps = Caps(2**60, parse_size(options.max_gpu_memory or int(GPU_SHARE * gpu.gigabytes * 2**30)))
-    workload = replace(workload, working=workload.stored)
+    cuda = torch.device("cuda")
+    workloads = [replace(work, schedule=replace(work.schedule, device=cuda), working=work.stored) for work in workloads]
     try:
-        budget: Budget = budget_for(workload, caps, torch.device("cuda"))
+        budget: Budget = budget_for(workloads, caps, cuda)
     except CapTooLow as refusal:
         budget = refusal.budget
-    timing = Timing(workload, rates, budget)
+    passes = [Timing(work, rates, budget) for work in workloads]
     return {
         "gpu": gpu.name,
-        "workers": workload.ranks,
-        "seconds": round(timing.whole()),
+        "workers": options.workers or 1,
+        "seconds": round(seconds_in_all(passes)),
         "gpu_memory_bytes": budget.gpu_peak,
-        "bytes_sent_per_layer": round(max(map(timing.moved, range(len(workload.layers))))),
+        "bytes_sent_per_layer": round(max(one.moved(layer) for one in passes for layer in set(one.work.layers))),
     }

@@ -14,40 +14,41 @@ from typing import Any, Protocol, cast, overload
 
 import torch
 
-from .. import __version__, devices, engines
-from .. import recipe as recipes
+from .. import __version__
 from ..calibration import Calibration, prepare
 from ..calibration.sources import DataSource, find_sources
 from ..checkpoint.changes import changes
 from ..checkpoint.location import locate
-from ..checkpoint.output import Output, check_apart, check_parent, claim
-from ..checkpoint.shards import ShardWriter
+from ..checkpoint.output import Output, check_apart, check_parent, claim, written_bytes
 from ..checkpoint.side_files import side_files
 from ..checkpoint.source import Source
-from ..costs.memory import Budget, Caps, budget_for
-from ..costs.rates import measure_rates
-from ..costs.timing import Timing
-from ..display import duration, size
+from ..config.options import Options, StrPath, expanded
+from ..distributed.joining import joined
+from ..distributed.ranks import Ranks
 from ..errors import BitpressError, QualityError, reporting_disk_errors
-from ..heap import use_one_arena
 from ..kernels import triton_failure
 from ..model.merged import open_source
-from ..options import Options, StrPath, expanded, parse_size
-from ..planning import Plan
-from ..progress import Progress
+from ..pipeline import dump
+from ..pipeline.job import Job
+from ..pipeline.loop import write_tensors
+from ..pipeline.publishing import publish, use_of
+from ..pipeline.writer import OutputWriter
+from ..planning import engines
+from ..planning import recipe as recipes
+from ..planning.costs.memory import Budget, Caps, budget_for
+from ..planning.costs.rates import measure_rates
+from ..planning.costs.timing import Timing, seconds_in_all
+from ..planning.plan import Plan
+from ..planning.planner import Planner
+from ..planning.unused import check_options
 from ..result import Result
-from ..run import dump
-from ..run.job import Job, Planner
-from ..run.pipeline import write_tensors
-from ..run.publishing import publish, use_of
-from ..run.target import Target
-from ..team import Team
-from ..team.joining import joined
-from ..unused import check_options
+from ..runtime import devices
+from ..runtime.display import duration, size
+from ..runtime.heap import use_one_arena
+from ..runtime.progress import Progress
 from . import P, show_options
 
 FIRST_RELEASE = "0.1.0"
-BRIEFLY = 0.01  # seconds for each of the machine's rates; the first layers will correct them
 
 
 class _Quantize(Protocol[P]):
@@ -75,24 +76,23 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
     if chosen.max_memory:
         use_one_arena()
     theirs = {name: value for name, value in options.items() if name not in ("data", "progress", "workers")}
-    with reporting_disk_errors(folder), joined(chosen, partial(_work, model, out, theirs)) as (team, device):
-        with Progress(chosen.log_level, chosen.progress) if team.leads else Progress() as progress:
-            team.watch(progress)
-            data = find_sources(chosen) if team.leads and any(recipe.needs_data for recipe in wanted) else []
+    with reporting_disk_errors(folder), joined(chosen, partial(_work, model, out, theirs)) as (ranks, device):
+        with Progress(chosen.log_level, chosen.progress) if ranks.is_main else Progress() as progress:
+            ranks.report_to(progress)
+            data = find_sources(chosen) if ranks.is_main and any(recipe.needs_data for recipe in wanted) else []
             check_options(chosen, wanted, device, progress)
             folders = [folder / recipe.main.scheme.name if len(wanted) > 1 else folder for recipe in wanted]
-            if len(wanted) > 1 and team.leads:
+            if len(wanted) > 1 and ranks.is_main:
                 check_parent(folder, folders)
             try:
-                found = _Run(chosen, data, device, progress, team)(
-                    model, folder, dict(zip(folders, wanted, strict=True))
-                )
+                by_folder = dict(zip(folders, wanted, strict=True))
+                found = _Run(chosen, data, device, progress, ranks)(model, folder, by_folder)
             except torch.OutOfMemoryError as error:
                 raise BitpressError(
                     f"{device} ran out of memory. Run again with a lower --max-gpu-memory; finished layers are kept."
                 ) from error
         seconds = time.monotonic() - began
-        results = team.leaders([replace(one, out=path, seconds=seconds, notes=progress.notes) for path, one in found])
+        results = ranks.broadcast([replace(x, out=path, seconds=seconds, notes=progress.notes) for path, x in found])
     _check_verdicts(results := [result.held_to(chosen.max_kl) for result in results], chosen.max_kl)
     return results if len(wanted) > 1 or isinstance(options.get("scheme"), list) else results[0]
 
@@ -110,14 +110,14 @@ class _Run:
     data: list[DataSource]
     device: torch.device
     progress: Progress
-    team: Team
+    ranks: Ranks
 
     def __call__(self, model: StrPath, out: Path, wanted: Mapping[Path, recipes.Recipe]) -> list[tuple[Path, Result]]:
-        options, progress, team = self.options, self.progress, self.team
+        options, progress, ranks = self.options, self.progress, self.ranks
         progress.phase("Reading the model")
         location = locate(model, options.revision)
         with ExitStack() as claims:
-            outputs = [claims.enter_context(claim(x, location.folder)) if team.leads else Output(x) for x in wanted]
+            outputs = [claims.enter_context(claim(x, location.folder)) if ranks.is_main else Output(x) for x in wanted]
             if options.dump is not None:
                 resuming = any(output.journal.job() for output in outputs)
                 dump.check_folder(expanded(options.dump), out, location.folder, resuming)
@@ -127,18 +127,18 @@ class _Run:
             planner = Planner(source, options, list(wanted.values()), self.device)
             plans = {output: self._plan(planner, wanted[output.folder], output) for output in outputs}
             self._check_same_job(plans.values())
-            calibration = team.leaders(prepare(self.data, planner.skeleton, options, progress))
+            calibration = ranks.broadcast(prepare(self.data, planner.lazy, options, progress))
             records = {output: self._record(source, plan, calibration, output) for output, plan in plans.items()}
 
             results: dict[Output, Result] = {}
             for output in outputs:
                 anew = options.overwrite or options.dump is not None
-                if manifest := team.leaders(team.leads and not anew and output.finished(records[output])):
-                    current = use_of(planner.skeleton, plans.pop(output))
+                if manifest := ranks.broadcast(ranks.is_main and not anew and output.finished(records[output])):
+                    current = use_of(plans.pop(output))
                     results[output] = replace(Result.from_dict(manifest["result"]), reused=True, **current)
             if plans:
                 results |= self._make(planner, plans, calibration, records, len(wanted) > 1)
-        return [(output.folder, results[output]) for output in outputs if team.leads]
+        return [(output.folder, results[output]) for output in outputs if ranks.is_main]
 
     def _make(
         self,
@@ -148,50 +148,65 @@ class _Run:
         records: Mapping[Output, dict[str, Any]],
         several: bool,
     ) -> dict[Output, Result]:
-        options, device, progress, team = self.options, self.device, self.progress, self.team
-        source, workload = planner.skeleton.source, planner.workload(list(plans.values()), calibration, team.size)
-        caps = Caps.of(options, device, team.neighbours)
+        options, device, progress, ranks = self.options, self.device, self.progress, self.ranks
+        source, workloads = planner.lazy.source, planner.passes(list(plans.values()), calibration, ranks)
+        caps = Caps.of(options, device, ranks.local_size)
         earlier = [record["rung"] for output in plans if (record := output.unfinished(records[output]))]
-        budget = budget_for(workload, caps, device, first_rung=max(earlier, default=0))
-        budget = replace(budget, statistics=min(team.gather(budget.statistics)))  # as it decides what is pooled when
-        timing = Timing(workload, measure_rates(device, BRIEFLY), budget)
-        job = Job(planner.skeleton, calibration, device, budget, timing, progress, team)
+        budget = budget_for(workloads, caps, device, first_level=max(earlier, default=0))
+        # It decides which Hessians are pooled in which run of a block, so all ranks need the same.
+        budget = replace(budget, statistics=min(ranks.all_gather(budget.statistics)))
+        passes = [Timing(work, measure_rates(device), budget) for work in workloads]
 
-        shard_size = parse_size(options.max_shard_size)
-        writers = {one: ShardWriter(one.staging, plan.layout, shard_size, team.size > 1) for one, plan in plans.items()}
+        containers = {output: plan.container(output.staging, ranks.size > 1) for output, plan in plans.items()}
         _check_room_for_activations(budget)
-        if team.leads:
+        if ranks.is_main:
             files = side_files(source.location, [path.resolve() for item in self.data for path in item.paths])
-            _check_room(plans, sum((source.location.folder / name).stat().st_size for name in files.needed))
-            for output, writer in writers.items():
-                output.begin(records[output] | {"rung": budget.rung}, writer, options.overwrite)
-                if (note := output.copy_files(source.location.folder, files)) and note not in progress.notes:
-                    progress.note(note)
-        team.wait()
-        if not all(writer.exists() for writer in writers.values()):
+            needed, side_bytes = 0, sum((source.location.folder / name).stat().st_size for name in files.needed)
+            for output, plan in plans.items():
+                needed += plan.contents.size_bytes + side_bytes - written_bytes(containers[output])
+                output.check_room(needed)
+            for output, container in containers.items():
+                output.begin(records[output] | {"rung": budget.level}, container, options.overwrite)
+                output.copy_files(source.location.folder, files, progress.note)
+        ranks.barrier()
+        if not all(container.exists() for container in containers.values()):
             raise BitpressError("It does not see the first rank's OUT. Put that on storage which all ranks share.")
 
         with ExitStack() as writing:
-            targets = {
-                output: writing.enter_context(
-                    Target(plan, writers[output], output.journal, _dump(plan, several), device, team)
-                )
-                for output, plan in plans.items()
-            }
-            _announce(job, list(targets.values()))
+            writers = {}
+            for output, plan in plans.items():
+                writer = OutputWriter(plan, containers[output], output.journal, device, ranks, _dump(plan, several))
+                writers[output] = writing.enter_context(writer)
+            self._announce(passes, list(writers.values()))
             if absent := source.absent_bytes():
                 progress.phase("Downloading", absent)
                 source.download(progress.reach)
             writing.enter_context(devices.capped(device, caps.allocator))
             writing.enter_context(devices.using_threads(torch.get_num_threads()))
-            job = job.with_answers(options)
-            write_tensors(job, list(targets.values()))
-        team.wait()
-        return {output: publish(job, output, one, records[output]) for output, one in targets.items() if team.leads}
+            if options.generate:
+                answered = ranks.is_main and calibration.with_answers(planner.lazy, options, device, progress)
+                calibration = ranks.broadcast(answered or calibration)
+            for timing in passes:
+                write_tensors(job := Job(timing, calibration, progress), list(writers.values()))
+        ranks.barrier()
+        return {output: publish(job, output, one, records[output]) for output, one in writers.items() if ranks.is_main}
+
+    def _announce(self, passes: Sequence[Timing], writers: Sequence[OutputWriter]) -> None:
+        budget, resumed = passes[0].budget, max(writer.resumed for writer in writers)
+        needs = [f"{size(budget.host_peak * self.ranks.local_size)} of memory"]
+        needs += [f"{size(budget.gpu_peak)} on the GPU"] if budget.gpu_peak else []
+        needs += [f"{size(budget.on_disk + sum(writer.plan.contents.size_bytes for writer in writers))} of disk"]
+        self.progress.note(f"The job should take about {duration(seconds_in_all(passes))}, {', '.join(needs)}.")
+        if self.device.type == "cuda" and (failure := triton_failure(self.device)):
+            self.progress.warn(
+                f"Triton does not run here ({failure}), so slower kernels in plain torch take its place."
+            )
+        if resumed:
+            self.progress.note(f"Carrying on after the {resumed} layers that an earlier run finished.")
 
     def _plan(self, planner: Planner, recipe: recipes.Recipe, output: Output) -> Plan:
         progress, engine = self.progress, engines.Serving.of(recipe.options).engine
-        earlier = self.team.leaders(self.team.leads and output.earlier(self.options.overwrite))
+        earlier = self.ranks.broadcast(self.ranks.is_main and output.earlier(self.options.overwrite))
         if earlier and earlier.get("bitpress") == FIRST_RELEASE and _is_same_job(planner, recipe, earlier):
             recipe = recipe.in_first_release()
             progress.note(f"Keeping the method of the run that bitpress {FIRST_RELEASE} began here.")
@@ -208,16 +223,16 @@ class _Run:
 
     def _record(self, source: Source, plan: Plan, calibration: Calibration, output: Output) -> dict[str, Any]:
         record = _record(source, plan, calibration)
-        if plan.recipe.first_release:  # which read less of some rows, and so made other tokens of the same files
-            earlier = self.team.leaders(self.team.leads and output.earlier(self.options.overwrite))
+        if plan.recipe.first_release:  # that release read less of some rows, so its tokens may differ
+            earlier = self.ranks.broadcast(self.ranks.is_main and output.earlier(self.options.overwrite))
             if earlier and earlier.get("data") == record["data"]:
                 record["tokens"] = earlier["tokens"]
         return record
 
     def _check_same_job(self, plans: Iterable[Plan]) -> None:
-        if self.team.size > 1:
+        if self.ranks.size > 1:
             whole = repr([(plan.recipe.settings(), plan.layout, self.options.no_eval) for plan in plans])
-            if len(set(self.team.gather(hashlib.sha256(whole.encode()).digest()))) > 1:
+            if len(set(self.ranks.all_gather(hashlib.sha256(whole.encode()).digest()))) > 1:
                 raise BitpressError("The ranks were given different jobs. To run each alone, pass --workers 1.")
 
 
@@ -227,7 +242,7 @@ def _is_same_job(planner: Planner, recipe: recipes.Recipe, earlier: dict[str, An
         plan = planner.plan(recipe.in_first_release(), Progress())
     except BitpressError:
         return False
-    record = _record(planner.skeleton.source, plan, Calibration())
+    record = _record(planner.lazy.source, plan, Calibration())
     return not changes(earlier, earlier | {key: record[key] for key in ("source", "recipe")})
 
 
@@ -235,19 +250,12 @@ def _record(source: Source, plan: Plan, calibration: Calibration) -> dict[str, A
     """All that shapes an output. It is stored there, so it holds no path and no text."""
     used = calibration if plan.recipe.needs_data else Calibration()
     return {
-        "bitpress": FIRST_RELEASE if plan.recipe.first_release else __version__,  # whose defaults it has
+        "bitpress": FIRST_RELEASE if plan.recipe.first_release else __version__,  # the release whose defaults it has
         "source": {"name": source.location.name, "identity": source.identity()},
         "recipe": plan.recipe.settings(),
         "data": used.sources,
         "tokens": used.digest(),
     }
-
-
-def _check_room(plans: Mapping[Output, Plan], side_bytes: int) -> None:
-    needed = 0
-    for output, plan in plans.items():
-        needed += plan.contents.size_bytes + side_bytes - output.written_bytes()
-        output.check_room(needed)
 
 
 def _check_room_for_activations(budget: Budget) -> None:
@@ -256,18 +264,6 @@ def _check_room_for_activations(budget: Budget) -> None:
             f"{size(budget.on_disk)} of activations do not fit in memory, and {tempfile.gettempdir()} has {size(free)} "
             "free. Set TMPDIR to a larger disk, raise --max-memory, or use fewer --samples."
         )
-
-
-def _announce(job: Job, targets: Sequence[Target]) -> None:
-    budget, resumed = job.budget, max(target.resumed for target in targets)
-    needs = [f"{size(budget.host_peak * job.team.neighbours)} of memory"]
-    needs += [f"{size(budget.gpu_peak)} on the GPU"] if budget.gpu_peak else []
-    needs += [f"{size(budget.on_disk + sum(target.plan.contents.size_bytes for target in targets))} of disk"]
-    job.progress.note(f"The job should take about {duration(job.timing.whole())}, {', '.join(needs)}.")
-    if job.device.type == "cuda" and (failure := triton_failure(job.device)):
-        job.progress.warn(f"Triton does not run here ({failure}), so slower kernels in plain torch take its place.")
-    if resumed:
-        job.progress.note(f"Carrying on after the {resumed} layers that an earlier run finished.")
 
 
 def _dump(plan: Plan, several: bool) -> dump.Dump | None:

@@ -2,8 +2,9 @@
 
 from importlib import import_module
 
+from ..config.options import FORMAT_NAMES
+from ..config.scheme_table import family
 from ..errors import OptionError, listing
-from ..options import FORMAT_NAMES, family
 from .base import Contents, Format
 
 __all__ = ["FORMATS", "Contents", "Format", "check_contents", "holding"]

@@ -1,19 +1,20 @@
-"""What a format has to say."""
+"""What every format implements, and what it is told of a checkpoint."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..checkpoint import Spec
+from ..checkpoint import Container, Spec
+from ..config.schemes import Scheme
 from ..grids import Quantized
 from ..model.architecture import Architecture
 from ..model.siblings import expert_number, fused_name, is_expert, kind_of, matrix_name
-from ..schemes import Scheme
+from .containers.safetensors import Safetensors
 
 Json = dict[str, Any]
 Parts = Mapping[str, Tensor]
@@ -38,7 +39,7 @@ class Contents:
     """What a checkpoint holds, as far as its config has to say."""
 
     schemes: Mapping[str, Scheme]
-    """Of each quantized linear."""
+    """The scheme of each quantized linear, by its name."""
     left: Sequence[str]
     """The modules that stay in floating point, in the source's spelling and in transformers'."""
     dtype: torch.dtype
@@ -54,7 +55,7 @@ class Contents:
 
     @cached_property
     def matrices(self) -> list[Matrix]:
-        """The first of each kind."""
+        """One of each kind: those that differ only in their layer or expert count once."""
         fused: dict[str, Matrix] = {}
         for name, scheme in self.schemes.items():
             if not expert_number(name):
@@ -98,17 +99,21 @@ class Format:
     alpha: float | None = None
 
     name: ClassVar[str]
+    """The name of its file."""
     readers: ClassVar[tuple[str, ...]]
     """The engines that load it, the usual one first. `engines/rules.toml` has their limits."""
     quant_methods: ClassVar[tuple[str, ...]]
-    """What its configs call it."""
+    """What its configs call it, if not by its name."""
     marker: ClassVar[str]
     """How the name of a tensor that every quantized linear has begins."""
     holds: ClassVar[tuple[str, ...]]
+    """The schemes that it can store."""
+    container: ClassVar[type[Container]] = Safetensors
     scale_dtypes: ClassVar[tuple[torch.dtype | None, ...]] = (None, torch.bfloat16, torch.float16, torch.float32)
     """The first is the default. None stands for the model's type."""
     mixes_schemes: ClassVar[bool] = False
     skips: ClassVar[bool] = True
+    """Whether its config can list linears that are left in floating point."""
     lists_head: ClassVar[bool] = False
     """Whether loaders take the head for quantized unless the config says otherwise."""
     optional: ClassVar[tuple[str, ...]] = ()
@@ -116,9 +121,13 @@ class Format:
     kv_scales: ClassVar[tuple[str, str] | None] = None
     """The names of the key and value scales within an attention module."""
     rounds_scales_to_fp8: ClassVar[bool] = False
-    """Whether vLLM does, in W4A8."""
+    """Whether vLLM rounds the group scales to FP8 when it loads W4A8 in this format."""
     stays_packed: ClassVar[bool] = False
     """Whether `bitpress.load` keeps its weights as they are stored."""
+
+    def __init_subclass__(cls) -> None:
+        cls.name = cls.__module__.rpartition(".")[2].replace("_", "-")
+        cls.quant_methods = vars(cls).get("quant_methods", (cls.name,))
 
     def defaults(self, scheme: str) -> Json:
         """Options that differ from the scheme's own defaults."""
@@ -188,7 +197,16 @@ class Format:
             input_scale=torch.ones(()) if scheme.static else None,
             input_factor=torch.ones(shape[1]) if self.has_input_factor(scheme) else None,
         )
-        return {part: Spec(tuple(x.shape), x.dtype) for part, x in self.encode(blank, scheme, dtype).items()}
+        return {part: Spec.of(x) for part, x in self.encode(blank, scheme, dtype).items()}
+
+    def layout_of(self, contents: Contents) -> dict[str, Spec]:
+        """The tensors of all quantized linears."""
+        parts_of, shapes, dtype = cache(self.layout), contents.shapes, contents.dtype
+        return {
+            f"{name}.{part}": x
+            for name, one in contents.schemes.items()
+            for part, x in parts_of(shapes[name], one, dtype).items()
+        }
 
 
 def auto_round_settings(config: Json, name: str) -> Json:

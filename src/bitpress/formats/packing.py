@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..config.schemes import Scheme
 from ..grids import IntGrid, Quantized
 from ..kernels import kernels_for
 from ..kernels.reference import unpack
-from ..schemes import Scheme
 
 
 def symmetric(codes: Tensor, scales: Tensor, scheme: Scheme, **more: Any) -> Quantized:
@@ -21,7 +21,7 @@ def symmetric(codes: Tensor, scales: Tensor, scheme: Scheme, **more: Any) -> Qua
 
 
 def distinct_scales(weight: Quantized) -> Tensor:
-    """Without the repeats for outputs that share them."""
+    """The scales, without the repeats for outputs that share them."""
     height = weight.grid.height
     return weight.scales[:1, 0] if height < 0 else weight.scales[::height]
 

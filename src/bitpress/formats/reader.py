@@ -12,9 +12,9 @@ from ..checkpoint import Spec
 from ..checkpoint.encodings import quantization_in
 from ..checkpoint.location import Location, read_json
 from ..checkpoint.source import Stored
+from ..config.schemes import Scheme
 from ..errors import BitpressError, gist, listing
 from ..grids import Quantized
-from ..schemes import Scheme
 from . import FORMATS
 from .base import Json, Unreadable
 
@@ -114,9 +114,8 @@ def _regrouped(weight: Quantized, groups: Tensor | None) -> Quantized:
     inputs, (ordered, order) = weight.shape[1], groups.long().sort(stable=True)
     if not torch.equal(ordered, torch.arange(inputs, device=groups.device) // weight.grid.group_width(inputs)):
         raise ValueError("its g_idx does not give each group the same number of inputs")
-    return (
-        weight if (ordered == groups).all() else replace(weight, codes=weight.codes[:, order], places=order.argsort())
-    )
+    in_order = (ordered == groups).all()
+    return weight if in_order else replace(weight, codes=weight.codes[:, order], places=order.argsort())
 
 
 def _format_name(quantization: Json) -> str | None:

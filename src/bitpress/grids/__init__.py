@@ -1,12 +1,13 @@
 """The values that a quantized weight can take, and weights that lie on them."""
 
-from .base import WHOLE, Grid, Quantized, in_either_half, storable
+from .base import BY_OUTPUT, WHOLE, Grid, Quantized, in_either_half, storable
 from .codebooks import CodebookGrid
 from .floating import Fp8Grid, Mxfp4Grid, Nvfp4Grid
 from .integer import Fp8ScaledIntGrid, IntGrid
 from .normal import Nf4Grid
 
 __all__ = [
+    "BY_OUTPUT",
     "WHOLE",
     "CodebookGrid",
     "Fp8Grid",

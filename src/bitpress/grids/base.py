@@ -10,6 +10,7 @@ from torch import Tensor
 from .levels import Levels
 
 WHOLE = -1  # as a group's width or height: everything along that side
+BY_OUTPUT = ("codes", "scales", "zeros", "outer_scales", "offsets")  # the tensors of a `Quantized` with a row for each
 
 # The range of float16, cut to numbers that bfloat16 holds too.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-24, 65280.0
@@ -19,8 +20,8 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-24, 65280.0
 class Grid:
     """`(level - zero) * scale`, with a scale and a zero for each group of `height` outputs and `group_size` inputs.
 
-    Methods choose the scale of one output's group at a time. Whatever reaches further, such as a scale for the whole
-    tensor, is settled beforehand, in the matrix's `frame`.
+    Methods choose the scale of one output's group at a time. What several groups share, such as a scale for the
+    whole tensor, is settled beforehand, in the matrix's `outer_scales`.
     """
 
     group_size: int
@@ -36,54 +37,63 @@ class Grid:
         raise NotImplementedError
 
     @property
-    def framed(self) -> bool:
+    def has_outer_scales(self) -> bool:
         return self.height != 1
 
     @property
     def spans_siblings(self) -> bool:
-        """Whether the frame holds a number that must be equal in all the linears that engines fuse."""
+        """Whether the outer scales hold a number that must be equal in all the linears that engines fuse."""
         return self.height == WHOLE
 
     @property
-    def lopsided(self) -> bool:
-        """Whether rounding errors lean one way."""
+    def biased(self) -> bool:
+        """Whether rounding errors have a mean other than zero."""
         return False
 
     def group_width(self, inputs: int) -> int:
         return inputs if self.group_size == WHOLE else self.group_size
 
-    def frame(self, peaks: Tensor, peak: Tensor) -> Tensor:
+    def outer_scales(self, amax: Tensor, tensor_amax: Tensor) -> Tensor:
         """`[out, group, any]`, from the largest magnitude in each group and that in the matrix and its siblings."""
         if self.height == WHOLE:
-            shared = peak.expand_as(peaks)
+            shared = tensor_amax.expand_as(amax)
         else:
-            tiles = torch.stack([strip.amax(0) for strip in peaks.split(self.height)])
-            shared = tiles.repeat_interleave(self.height, 0)[: len(peaks)]
-        return storable(shared / self.levels.reach)[..., None]
+            tiles = torch.stack([strip.amax(0) for strip in amax.split(self.height)])
+            shared = tiles.repeat_interleave(self.height, 0)[: len(amax)]
+        return storable(shared / self.levels.largest)[..., None]
 
-    def fit(self, low: Tensor, high: Tensor, frame: Tensor | None, *, search: bool) -> tuple[Tensor, Tensor]:
+    def tensor_scale(self, amax: Tensor) -> Tensor:
+        """The one static scale of activations that have this `amax`."""
+        return self.outer_scales(amax.view(1, 1), amax).view(())
+
+    def fit(self, low: Tensor, high: Tensor, outer: Tensor | None, *, search: bool) -> tuple[Tensor, Tensor]:
         """Candidate scales and zeros `[a, candidate, b]` for groups whose values reach from `low` to `high [a, 1, b]`.
 
         Without `search` there is one candidate, which just covers the values.
         """
-        scales = self.snap(self._tries(torch.maximum(high, -low) / self.levels.reach, search), frame)
+        scales = self.snap(self._tries(torch.maximum(high, -low) / self.levels.largest, search), outer)
         return scales, torch.zeros_like(scales)
 
-    def snap(self, scales: Tensor, frame: Tensor | None) -> Tensor:
+    def snap(self, scales: Tensor, outer: Tensor | None) -> Tensor:
         """The nearest scales that can be stored."""
-        return storable(scales) if frame is None else frame[..., 0]
+        return storable(scales) if outer is None else outer[..., 0]
 
     def dequantize(self, weight: "Quantized") -> Tensor:
         groups = self.levels.decode(weight.codes).unflatten(-1, (weight.scales.shape[-1], -1))
-        return (groups.sub_(weight.zeros[..., None].float()) * weight.scales[..., None]).flatten(-2)
+        values = groups.sub_(weight.zeros[..., None].float()) * weight.scales[..., None]
+        return (values if weight.offsets is None else values + weight.offsets[..., None]).flatten(-2)
 
     def blank(self, outputs: int, inputs: int, device: torch.device | None = None) -> "Quantized":
         """A weight with the right shapes and no meaning."""
-        codes, scales = (
-            torch.zeros(outputs, inputs, dtype=torch.uint8, device=device),
-            torch.ones(outputs, inputs // self.group_width(inputs), device=device),
+        codes = torch.zeros(outputs, inputs, dtype=torch.uint8, device=device)
+        scales = torch.ones(outputs, inputs // self.group_width(inputs), device=device)
+        return Quantized(
+            codes,
+            scales,
+            scales.byte(),
+            self,
+            self.outer_scales(scales, scales.max()) if self.has_outer_scales else None,
         )
-        return Quantized(codes, scales, scales.byte(), self, self.frame(scales, scales.max()) if self.framed else None)
 
     def _tries(self, step: Tensor, search: bool) -> Tensor:
         return step * _fractions(self.span, step.device) if search else step
@@ -100,9 +110,11 @@ class Quantized:
     zeros: Tensor
     """`[..., out, group]`, uint8."""
     grid: Grid
-    frame: Tensor | None = None
+    outer_scales: Tensor | None = None
+    offsets: Tensor | None = None
+    """`[..., out, group]`, float32: added to a group's values once they are scaled."""
     codebooks: Tensor | None = None
-    input_peak: Tensor | None = None
+    input_amax: Tensor | None = None
     """The largest activation, after smoothing, if it was measured."""
     input_scale: Tensor | None = None
     """The static scale of the activations, a scalar."""
@@ -113,16 +125,17 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of one matrix."""
+        """`[out, in]`, if it is one matrix."""
         return len(self.codes), self.codes.shape[1] * (1 if self.codebooks is None else self.grid.group_size)
 
+    def tensors(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+
     def __getitem__(self, index: Any) -> "Quantized":
-        frame = None if self.frame is None else self.frame[index]
-        return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=self.zeros[index], frame=frame)
+        return replace(self, **{name: x[index] for name, x in self.tensors().items() if name in BY_OUTPUT})
 
     def to(self, device: torch.device) -> "Quantized":
-        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return replace(self, **moved)
+        return replace(self, **{name: x.to(device) for name, x in self.tensors().items()})
 
     def dequantize(self) -> Tensor:
         values = self.grid.dequantize(self)

@@ -22,15 +22,15 @@ class Nvfp4Grid(Grid):
 
     levels = E2M1
     span = (0.8, 1.6, 12)
-    framed = spans_siblings = True
+    has_outer_scales = spans_siblings = True
 
-    def frame(self, peaks: Tensor, peak: Tensor) -> Tensor:
+    def outer_scales(self, amax: Tensor, tensor_amax: Tensor) -> Tensor:
         # Some formats store the unit and some its reciprocal. A power of two is exact in both.
-        return _power_of_two_above(peak / (E2M1.reach * E4M3.reach)).expand(*peaks.shape, 1)
+        return _power_of_two_above(tensor_amax / (E2M1.largest * E4M3.largest)).expand(*amax.shape, 1)
 
-    def snap(self, scales: Tensor, frame: Tensor | None) -> Tensor:
-        assert frame is not None
-        unit = frame[..., 0]
+    def snap(self, scales: Tensor, outer: Tensor | None) -> Tensor:
+        assert outer is not None
+        unit = outer[..., 0]
         return to_e4m3((scales / unit).clamp_min(E4M3.least_normal)) * unit
 
 
@@ -43,14 +43,14 @@ class Mxfp4Grid(Grid):
     levels = E2M1
     span = (0.5, 1.0, 2)
 
-    def snap(self, scales: Tensor, frame: Tensor | None) -> Tensor:
+    def snap(self, scales: Tensor, outer: Tensor | None) -> Tensor:
         # Up to 7, cutting a value down to 6 costs less than the next scale would.
         return _power_of_two_above(scales * (6 / 7))
 
 
 def to_e4m3(values: Tensor) -> Tensor:
-    """Of positive numbers. By arithmetic, as not every device has FP8 types."""
-    values = values.clamp_max(E4M3.reach)
+    """Rounds positive numbers. It does so by arithmetic, as not every device has FP8 types."""
+    values = values.clamp_max(E4M3.largest)
     spacing = (1 << E4M3.binade(values)) * (E4M3.least_normal / 2**E4M3.mantissa)
     return (values / spacing).round_() * spacing
 

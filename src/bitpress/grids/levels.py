@@ -1,4 +1,4 @@
-"""What a code stands for before it is scaled. A kernel is told only `constants`, whose length tells the kind."""
+"""What a code stands for before it is scaled. Kernels get only `constants`, and are compiled for each length of it."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Whole:
+class IntLevels:
     """The whole numbers from 0 to `top`. A zero point is taken off them."""
 
     bits: int
@@ -17,7 +17,7 @@ class Whole:
         return 2**self.bits - 1
 
     @property
-    def reach(self) -> float:
+    def largest(self) -> float:
         return self.top / 2
 
     @property
@@ -29,17 +29,17 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class Floating:
+class FloatLevels:
     """A small floating-point type, whose codes are its bits: sign, exponent, mantissa."""
 
     bits: int
     mantissa: int
     least_normal: float
-    reach: float
+    largest: float
 
     @property
     def constants(self) -> tuple[float, ...]:
-        return self.least_normal, 2**self.mantissa, self.reach, 2 ** (self.bits - 1)
+        return self.least_normal, 2**self.mantissa, self.largest, 2 ** (self.bits - 1)
 
     def binade(self, sizes: Tensor) -> Tensor:
         """How many doublings each float32 lies above the least normal number, from its exponent's bits."""
@@ -53,21 +53,21 @@ class Floating:
 
 
 @dataclass(frozen=True)
-class Listed:
+class TableLevels:
     """Sixteen rising values."""
 
     constants: tuple[float, ...]
     bits = 4
 
     @property
-    def reach(self) -> float:
+    def largest(self) -> float:
         return self.constants[-1]
 
     def decode(self, codes: Tensor) -> Tensor:
         return torch.tensor(self.constants, device=codes.device)[codes.int()]
 
 
-Levels = Whole | Floating | Listed
+Levels = IntLevels | FloatLevels | TableLevels
 
-E4M3 = Floating(8, 3, 2.0**-6, 448)
-E2M1 = Floating(4, 1, 1, 6)
+E4M3 = FloatLevels(8, 3, 2.0**-6, 448)
+E2M1 = FloatLevels(4, 1, 1, 6)

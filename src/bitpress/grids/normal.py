@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .base import Grid
-from .levels import Listed
+from .levels import TableLevels
 
 RUN = 256  # scales, in the order of memory, that share a range
 CELLS = 2**17  # on each side of zero
 
 # Quantiles of a normal distribution. The digits are those that bitsandbytes' kernels have built in.
-NF4 = Listed(
+NF4 = TableLevels(
     (
         *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
         *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
@@ -24,36 +24,34 @@ NF4 = Listed(
 
 @dataclass(frozen=True)
 class Nf4Grid(Grid):
-    """A scale is `scale_levels[code] * range + mean`, with one mean for the matrix. The frame holds both."""
+    """A scale is `scale_levels[code] * range + mean`, with one mean for the matrix. The outer scales hold both."""
 
     group_size: int = 64
-    table: Listed = NF4
+    table: TableLevels = NF4
     """Other tools' checkpoints may bring another, such as FP4."""
 
     span = (0.7, 1.1, 12)
-    framed = True
+    has_outer_scales = True
 
     @property
-    def levels(self) -> Listed:
+    def levels(self) -> TableLevels:
         return self.table
 
-    def frame(self, peaks: Tensor, peak: Tensor) -> Tensor:
-        mean = peaks.mean(1).cpu().double().mean().float().to(peaks.device)  # not every device has float64
-        runs = torch.nn.functional.pad((peaks - mean).abs().flatten(), (0, -peaks.numel() % RUN)).view(-1, RUN)
-        ranges = runs.amax(1, keepdim=True).clamp_min(1e-30).expand_as(runs).flatten()[: peaks.numel()]
-        return torch.stack([ranges.view_as(peaks), mean.expand_as(peaks)]).movedim(0, 2)
+    def outer_scales(self, amax: Tensor, tensor_amax: Tensor) -> Tensor:
+        mean = amax.mean(1).cpu().double().mean().float().to(amax.device)  # not every device has float64
+        runs = torch.nn.functional.pad((amax - mean).abs().flatten(), (0, -amax.numel() % RUN)).view(-1, RUN)
+        ranges = runs.amax(1, keepdim=True).clamp_min(1e-30).expand_as(runs).flatten()[: amax.numel()]
+        return torch.stack([ranges.view_as(amax), mean.expand_as(amax)]).movedim(0, 2)
 
-    def snap(self, scales: Tensor, frame: Tensor | None) -> Tensor:
-        assert frame is not None
-        codes = scale_codes(scales, frame)
-        return (
-            scale_levels(scales.device).index_select(0, codes.flatten()).view(codes.shape) * frame[..., 0]
-            + frame[..., 1]
-        )
+    def snap(self, scales: Tensor, outer: Tensor | None) -> Tensor:
+        assert outer is not None
+        codes = scale_codes(scales, outer)
+        levels = scale_levels(scales.device).index_select(0, codes.flatten()).view(codes.shape)
+        return levels * outer[..., 0] + outer[..., 1]
 
 
-def scale_codes(scales: Tensor, frame: Tensor) -> Tensor:
-    cells = ((scales - frame[..., 1]) / frame[..., 0]).clamp_(-1, 1).mul_(CELLS).add_(CELLS + 0.5).int()
+def scale_codes(scales: Tensor, outer: Tensor) -> Tensor:
+    cells = ((scales - outer[..., 1]) / outer[..., 0]).clamp_(-1, 1).mul_(CELLS).add_(CELLS + 0.5).int()
     return _code_of_cell(scales.device).index_select(0, cells.flatten()).view(cells.shape).int()
 
 

@@ -12,8 +12,8 @@ from numba import prange
 from numba.extending import overload
 from torch import Tensor
 
-from ..devices import cpu_has_fast_int8, cpu_has_fast_int16
 from ..grids.levels import Levels
+from ..runtime.devices import cpu_has_fast_int8, cpu_has_fast_int16
 from . import int16, reference
 from .cpu_codebooks import beam_search as beam_search
 from .cpu_codebooks import nearest_vectors as nearest_vectors
@@ -27,16 +27,16 @@ ROWS_PER_TASK = 128
 HUGE = 16
 
 
-def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
+def add_moments(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
     """Multiplies in integers with a step for each channel, which is faster and as good for the solver."""
-    large = len(rows) >= ROWS_PER_TASK and len(gram) >= 16
+    large = len(rows) >= ROWS_PER_TASK and len(hessian) >= 16
     if large and cpu_has_fast_int8():
-        _add_moments_in_int8(gram, total, rows)
+        _add_moments_in_int8(hessian, total, rows)
     elif large and cpu_has_fast_int16():
         total += rows.sum(0, dtype=torch.float32)
-        int16.add_gram(gram, rows)
+        int16.add_hessian(hessian, rows)
     else:
-        reference.add_moments(gram, total, rows)
+        reference.add_moments(hessian, total, rows)
 
 
 def cross(left: Tensor, right: Tensor) -> Tensor:
@@ -45,32 +45,32 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
     return reference.cross(left, right)
 
 
-def _add_moments_in_int8(gram: Tensor, total: Tensor, rows: Tensor) -> None:
+def _add_moments_in_int8(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
     halves = halves_of(rows)
     norms = _squared_norms(halves)
     ordinary = np.isfinite(norms) & (norms <= HUGE * np.median(norms))
-    peaks, sums = _column_peaks_and_sums(halves, ordinary, False)
+    amax, sums = _column_peaks_and_sums(halves, ordinary, False)
     total += torch.from_numpy(sums.sum(0))
-    step = np.maximum(peaks.max(0), np.float32(1e-30)) / np.float32(127)
+    step = np.maximum(amax.max(0), np.float32(1e-30)) / np.float32(127)
     # A few lengths only, because oneDNN compiles a product anew for each.
-    small = torch.empty(len(rows) + -len(rows) % ROWS_PER_TASK, len(gram), dtype=torch.int8)
+    small = torch.empty(len(rows) + -len(rows) % ROWS_PER_TASK, len(hessian), dtype=torch.int8)
     small[len(rows) :] = 0
     _to_int8(small.numpy(), halves, ordinary, 1 / step)
-    for down, across in reference.strips(len(gram)):
+    for down, across in reference.strips(len(hessian)):
         products = torch._int_mm(small[:, down].T, small[:, across])
-        _add_scaled(gram.numpy(), products.numpy(), step, down.start)
+        _add_scaled(hessian.numpy(), products.numpy(), step, down.start)
     if not ordinary.all():
-        reference.add_moments(gram, total, rows[torch.from_numpy(~ordinary)])
+        reference.add_moments(hessian, total, rows[torch.from_numpy(~ordinary)])
 
 
-def add_ranges(peaks: Tensor, sizes: Tensor, rows: Tensor) -> None:
+def add_ranges(amax: Tensor, sizes: Tensor, rows: Tensor) -> None:
     found = _column_peaks_and_sums(halves_of(rows), np.ones(len(rows), np.bool_), True)
-    peaks.clamp_min_(torch.from_numpy(found[0].max(0)))
+    amax.clamp_min_(torch.from_numpy(found[0].max(0)))
     sizes += torch.from_numpy(found[1].sum(0))
 
 
 def cholesky(matrices: Tensor) -> Tensor:
-    """In strips, nearly all of it as matrix products: twice as fast as LAPACK on the small matrices of experts."""
+    """Works in strips, nearly all in matmuls: twice as fast as LAPACK on the small matrices of experts."""
     width = matrices.shape[1]
     height = 64 if width <= 2048 else 128
     failed = torch.zeros(len(matrices), dtype=torch.bool)
@@ -125,14 +125,14 @@ def _constants(levels: Levels) -> Constants:
     return tuple(map(np.float32, levels.constants))
 
 
-def _nearest_whole(steps: Any, zero: Any, levels: Any) -> Any:
+def _nearest_int(steps: Any, zero: Any, levels: Any) -> Any:
     value = min(max(np.rint(steps), -zero), levels[0] - zero)
     return value + zero, value
 
 
-def _nearest_floating(steps: Any, zero: Any, levels: Any) -> Any:
-    least_normal, per_binade, reach, sign = levels
-    size = min(abs(steps), reach)
+def _nearest_float(steps: Any, zero: Any, levels: Any) -> Any:
+    least_normal, per_binade, largest, sign = levels
+    size = min(abs(steps), largest)
     power = np.int32(np.float32(max(size, least_normal)).view(np.int32) & 0x7F800000)
     binade = np.float32(np.int32(power - np.float32(least_normal).view(np.int32))) * np.float32(2.0**-23)
     count = np.rint(size * np.int32(0x7F000000 - power).view(np.float32) * per_binade)  # the first factor is 1 / power
@@ -140,7 +140,7 @@ def _nearest_floating(steps: Any, zero: Any, levels: Any) -> Any:
     return binade * per_binade + count + (sign if steps < 0 else np.float32(0)), -value if steps < 0 else value
 
 
-def _nearest_listed(steps: Any, zero: Any, levels: Any) -> Any:
+def _nearest_in_table(steps: Any, zero: Any, levels: Any) -> Any:
     """A binary search in which no index varies, or the compiler would not use vectors on AVX2."""
     upper, eight = _half(steps, levels[:8], levels[8:])
     second, four = _half(steps, eight[:4], eight[4:])
@@ -162,7 +162,7 @@ def _nearest(steps: np.float32, zero: np.float32, levels: Constants) -> tuple[np
 
 @overload(_nearest, strict=False, jit_options={"forceinline": True, "error_model": "numpy", "fastmath": MATH})
 def _nearest_for(steps: Any, zero: Any, levels: Any) -> Any:
-    return {1: _nearest_whole, 4: _nearest_floating, 16: _nearest_listed}[len(levels)]
+    return {1: _nearest_int, 4: _nearest_float, 16: _nearest_in_table}[len(levels)]
 
 
 @inline
@@ -186,18 +186,18 @@ def _squared_norms(halves: Array) -> Array:
 def _column_peaks_and_sums(halves: Array, ordinary: Array, absolute: bool) -> tuple[Array, Array]:
     tokens, width = halves.shape
     tasks = -(-tokens // ROWS_PER_TASK)
-    peaks, sums = np.empty((tasks, width), np.int32), np.empty((tasks, width), np.float32)
+    amax, sums = np.empty((tasks, width), np.int32), np.empty((tasks, width), np.float32)
     summed = np.int32(0x7FFFFFFF if absolute else -1)
     for task in prange(tasks):
         for k in range(width):
-            peaks[task, k] = sums[task, k] = 0
+            amax[task, k] = sums[task, k] = 0
         for t in range(task * ROWS_PER_TASK, min(tokens, (task + 1) * ROWS_PER_TASK)):
             if ordinary[t]:
                 for k in range(width):
                     bits = np.int32(np.int32(halves[t, k]) << 16)  # which make a faster maximum, as in `_bits`
-                    peaks[task, k] = max(peaks[task, k], np.int32(bits & 0x7FFFFFFF))
+                    amax[task, k] = max(amax[task, k], np.int32(bits & 0x7FFFFFFF))
                     sums[task, k] += np.int32(bits & summed).view(np.float32)
-    return peaks.view(np.float32), sums
+    return amax.view(np.float32), sums
 
 
 @kernel
@@ -212,10 +212,10 @@ def _to_int8(small: Array, halves: Array, ordinary: Array, inverse: Array) -> No
 
 
 @kernel
-def _add_scaled(gram: Array, products: Array, step: Array, start: int) -> None:
+def _add_scaled(hessian: Array, products: Array, step: Array, start: int) -> None:
     steps = step[start:]
     for i in prange(len(products)):
-        row, own = gram[start + i, start:], steps[i]
+        row, own = hessian[start + i, start:], steps[i]
         for j in range(len(steps)):
             row[j] += np.float32(products[i, j]) * own * steps[j]
 

@@ -83,7 +83,7 @@ def _complete_in_tile(
 
 @inline
 def _ordered(distance: np.float32) -> np.int32:
-    """Its bits, which sort as it does and make a faster minimum. Rounding may have taken it just below zero."""
+    """The float's bits, which sort as it does and make a faster minimum. Rounding may have taken it just below zero."""
     return np.int32(np.float32(distance).view(np.int32) & 0x7FFFFFFF)
 
 

@@ -20,14 +20,14 @@ cross, add_ranges, cholesky = reference.cross, reference.add_ranges, reference.c
 extremes, encode, sum_by_code = reference.extremes, reference.encode, reference.sum_by_code
 
 
-def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
+def add_moments(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
     """16-bit products on the tensor cores, summed in float32."""
     if rows.dtype == torch.float32 or torch.cuda.get_device_capability(rows.device) < (8, 0):
-        reference.add_moments(gram, total, rows)
+        reference.add_moments(hessian, total, rows)
         return
     total += rows.sum(0, dtype=torch.float32)
-    for down, across in reference.strips(len(gram)):
-        gram[down, across] += torch.mm(rows[:, down].T, rows[:, across], out_dtype=torch.float32)
+    for down, across in reference.strips(len(hessian)):
+        hessian[down, across] += torch.mm(rows[:, down].T, rows[:, across], out_dtype=torch.float32)
 
 
 def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, levels: Levels) -> Tensor:
@@ -46,9 +46,7 @@ def sweep(
 ) -> tuple[Tensor, Tensor]:
     batch, inputs, outputs = weight.shape
     codes, error = weight.new_empty(weight.shape, dtype=torch.uint8), weight.new_empty(weight.shape)
-    tensors = (
-        tensor.contiguous() for tensor in (weight, target, feed.mT, scale, zero, _constants(levels, codes.device))
-    )
+    tensors = (x.contiguous() for x in (weight, target, feed.mT, scale, zero, _constants(levels, codes.device)))
     with torch.cuda.device_of(weight):
         sweep_kernel[triton.cdiv(outputs, SWEEP_OUTPUTS), batch](
             codes,

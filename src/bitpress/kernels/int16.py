@@ -45,18 +45,18 @@ def columns_of(matrix: Tensor) -> Vectors:
 
 
 def products(left: Vectors, right: Vectors) -> Tensor:
-    """Of each of `left` with each of `right`, whose pairs must be contiguous."""
+    """The dot product of each of `left` with each of `right`, whose pairs must be contiguous."""
     output = torch.empty(len(left.steps), len(right.steps), dtype=torch.float32)
     _multiply(output.numpy(), *left, *right, False)
     return output
 
 
-def add_gram(gram: Tensor, rows: Tensor) -> None:
+def add_hessian(hessian: Tensor, rows: Tensor) -> None:
     """Add `rowsᵀ rows` to its `strips`."""
     pairs, steps = columns_of(rows)
-    for down, across in strips(len(gram)):
+    for down, across in strips(len(hessian)):
         rest = pairs[down.start // PANEL :]
-        _multiply(gram[down].numpy(), rest, steps[down], rest, steps[across], True)
+        _multiply(hessian[down].numpy(), rest, steps[down], rest, steps[across], True)
 
 
 class Int16Linear:
@@ -117,7 +117,7 @@ def _round_columns(pairs: Array, values: Array) -> Array:
 
 @kernel
 def _multiply(output: Array, left: Array, left_steps: Array, right: Array, right_steps: Array, add: bool) -> None:
-    """Into the last columns of `output`."""
+    """Writes the products into the last columns of `output`."""
     tiles, skipped = -(-len(right_steps) // TILE), output.shape[1] - len(right_steps)
     bands = max(1, -(-len(left_steps) // TILE))
     height = -(-len(left_steps) // (bands * HEIGHT)) * HEIGHT  # evened out, as each thread gets as many tasks
@@ -144,9 +144,8 @@ def _tile(_: Any, sums: Any, left: Any, right: Any) -> Any:
     lanes, halves = ir.VectorType(whole, LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        arrays = [
-            context.make_array(kind)(context, builder, x) for kind, x in zip(signature.args, arguments, strict=True)
-        ]
+        typed = zip(signature.args, arguments, strict=True)
+        arrays = [context.make_array(kind)(context, builder, x) for kind, x in typed]
 
         def address(argument: int, row: Any, column: int, kind: Any) -> Any:
             index = [context.get_constant(types.intp, x) if isinstance(x, int) else x for x in (row, column)]

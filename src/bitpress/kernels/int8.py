@@ -52,10 +52,10 @@ def _round(values: Tensor, factor: Array, padded: int) -> tuple[Tensor, Array]:
 def _round_rows(small: Array, halves: Array, factor: Array) -> Array:
     steps = np.empty(len(halves), np.float32)
     for t in prange(len(halves)):
-        peak = np.int32(0)  # by its bits, which makes a faster maximum and keeps a NaN
+        amax = np.int32(0)  # by its bits, which makes a faster maximum and keeps a NaN
         for k in range(halves.shape[1]):
-            peak = max(peak, np.int32(np.float32(widen(halves[t, k]) * factor[k]).view(np.int32) & 0x7FFFFFFF))
-        steps[t] = np.int32(peak).view(np.float32) / np.float32(127) + np.float32(1e-30)
+            amax = max(amax, np.int32(np.float32(widen(halves[t, k]) * factor[k]).view(np.int32) & 0x7FFFFFFF))
+        steps[t] = np.int32(amax).view(np.float32) / np.float32(127) + np.float32(1e-30)
         inverse = np.float32(1) / steps[t]
         for k in range(halves.shape[1]):
             small[t, k] = np.int32(np.rint(widen(halves[t, k]) * factor[k] * inverse))

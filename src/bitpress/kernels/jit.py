@@ -22,7 +22,7 @@ def array(tensor: Tensor) -> Array:
 
 
 def halves_of(tensor: Tensor) -> Array:
-    """Its bfloat16 bits, as NumPy has no such type."""
+    """The tensor's bfloat16 bits, as NumPy has no such type."""
     return array(tensor.bfloat16().view(torch.uint16))
 
 

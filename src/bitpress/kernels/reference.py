@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ..devices import fast_float
-from ..grids.levels import Floating, Levels, Whole
+from ..grids.levels import FloatLevels, IntLevels, Levels
+from ..runtime.devices import fast_float
 
 
 def strips(width: int) -> Iterator[tuple[slice, slice]]:
@@ -19,12 +19,12 @@ def strips(width: int) -> Iterator[tuple[slice, slice]]:
         yield slice(start, start + height), slice(start, width)
 
 
-def add_moments(gram: Tensor, total: Tensor, rows: Tensor) -> None:
-    """Add `rowsᵀ rows` to the `strips` of `gram [in, in]`, and the sum of `rows [token, in]` to `total [in]`."""
+def add_moments(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
+    """Add `rowsᵀ rows` to the `strips` of `hessian [in, in]`, and the sum of `rows [token, in]` to `total [in]`."""
     rows = rows.float()
     total += rows.sum(0)
-    for down, across in strips(len(gram)):
-        gram[down, across].addmm_(rows[:, down].T, rows[:, across])
+    for down, across in strips(len(hessian)):
+        hessian[down, across].addmm_(rows[:, down].T, rows[:, across])
 
 
 def cross(left: Tensor, right: Tensor) -> Tensor:
@@ -33,10 +33,10 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
     return left.to(fast).T @ right.to(fast)
 
 
-def add_ranges(peaks: Tensor, sizes: Tensor, rows: Tensor) -> None:
-    """Raise `peaks [in]` to the largest magnitude in each column of `rows [token, in]`, and add them all to `sizes`."""
+def add_ranges(amax: Tensor, sizes: Tensor, rows: Tensor) -> None:
+    """Raise `amax [in]` to the largest magnitude in each column of `rows [token, in]`, and add them all to `sizes`."""
     magnitudes = rows.abs()
-    peaks.clamp_min_(magnitudes.amax(0))
+    amax.clamp_min_(magnitudes.amax(0))
     sizes += magnitudes.sum(0, dtype=torch.float32)
 
 
@@ -91,12 +91,12 @@ def sweep(
 def nearest(values: Tensor, scale: Tensor, zero: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
     """The nearest codes, and the values that they stand for."""
     steps = values / scale
-    if isinstance(levels, Whole):
+    if isinstance(levels, IntLevels):
         codes = steps.round_().add_(zero).clamp_(0, levels.top)
         return codes, (codes - zero) * scale
-    if isinstance(levels, Floating):
-        least_normal, per_binade, reach, sign = levels.constants
-        size = steps.abs().clamp_max(reach)
+    if isinstance(levels, FloatLevels):
+        least_normal, per_binade, largest, sign = levels.constants
+        size = steps.abs().clamp_max(largest)
         binade = levels.binade(size)
         spacing = 2.0**binade * (least_normal / per_binade)
         count = (size / spacing).round()

@@ -1,28 +1,25 @@
 """A checkpoint as a whole transformers model. transformers builds it, and our decoders give it its linears."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
-from ..errors import BitpressError, listing
+from ..evaluation.decoded import Decoded, Rounding
 from ..formats.reader import QuantizedCheckpoint
-from ..model.building import read_config
+from ..model.building import from_state
 from ..model.cache import cache_through
+from ..model.interception import MatmulInterceptor
+from ..model.lazy import without_progress_bars
 from ..model.linears import Linear
-from ..model.skeleton import without_progress_bars
-from ..model.watch import Watch
-from ..progress import Progress
-from ..verdict.decoded import Decoded, Rounding
+from ..runtime.progress import Progress
 
 
 def whole_model(stored: QuantizedCheckpoint, decoded: Decoded, trust_remote_code: bool, progress: Progress) -> Any:
-    """On the CPU. The skeleton of `decoded` says where each linear belongs."""
-    skeleton, packed = decoded.skeleton, stored.format.stays_packed
+    """Builds it on the CPU. The lazy model of `decoded` says where each linear belongs."""
+    lazy, packed = decoded.lazy, stored.format.stays_packed
     names = {linear: name for block in decoded.blocks for linear, name in block.items() if name in stored.linears}
     by_parameter: dict[str, dict[Linear, str]] = {}
     for linear, name in names.items():
@@ -31,11 +28,11 @@ def whole_model(stored: QuantizedCheckpoint, decoded: Decoded, trust_remote_code
 
     state, roundings = stored.read(stored.others), dict[Linear, Rounding]()
     for name in stored.linears.keys() - set(names.values()):  # such as a tower's
-        state[f"{name}.weight"] = stored.linear(name)[1].effective().to(skeleton.dtype)
+        state[f"{name}.weight"] = stored.linear(name)[1].effective().to(lazy.dtype)
     kept = {name: own for name, own in by_parameter.items() if packed and not any(one.rearranged for one in own)}
     progress.phase("Loading", len(names))
     for parameter, linears in by_parameter.items():
-        empty = skeleton.model.get_parameter(parameter)
+        empty = lazy.model.get_parameter(parameter)
         if parameter in kept:  # it takes no memory, and is replaced below
             state[parameter] = torch.zeros((), dtype=empty.dtype).expand(empty.shape)
             continue
@@ -48,19 +45,22 @@ def whole_model(stored: QuantizedCheckpoint, decoded: Decoded, trust_remote_code
         progress.advance(len(linears))
     for linear, name in names.items():
         if linear.stacked_bias:
-            stack = _entry(state, linear.stacked_bias, skeleton.model.get_parameter(linear.stacked_bias))
+            stack = _entry(state, linear.stacked_bias, lazy.model.get_parameter(linear.stacked_bias))
             linear.cut_bias(stack).copy_(state.pop(f"{name}.bias"))
 
-    model = _from_state(
-        stored, skeleton.model, state, any(one.expert is not None for one in roundings), trust_remote_code
-    )
+    # Only eager experts multiply by one matrix at a time, which lets us round the input of each.
+    eager = {"experts_implementation": "eager"} if any(one.expert is not None for one in roundings) else {}
+    with without_progress_bars():
+        model = from_state(lazy.model, stored, state, trust_remote_code, **eager)
+    model._weight_conversions = None  # so that saving it gives the usual names, not those that we loaded it by
+    model.name_or_path = model.config.name_or_path = str(stored.location.folder)
     for linears in kept.values():
         from .nf4 import keep_packed  # which needs bitsandbytes
 
         keep_packed(model, stored, linears)
         progress.advance(len(linears))
     _round_inputs(model, roundings)
-    for index in range(len(skeleton.blocks)):
+    for index in range(len(lazy.blocks)):
         for module, update in decoded.cache_roundings(index).items():
             cache_through(model.get_submodule(module), update)
     return model
@@ -72,29 +72,6 @@ def _entry(state: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
     return state[name]
 
 
-def _from_state(stored: QuantizedCheckpoint, like: Any, state: dict[str, Tensor], eager: bool, trust: bool) -> Any:
-    """Only `eager` experts multiply by one matrix at a time, which lets us round the input of each."""
-    config, choices = read_config(stored, trust), {"experts_implementation": "eager"} if eager else {}
-    with without_progress_bars():
-        model, report = type(like).from_pretrained(
-            None,
-            config=config,
-            state_dict=state,
-            dtype=like.dtype,
-            output_loading_info=True,
-            use_kernels=False,
-            **choices,
-        )
-    if report["missing_keys"]:
-        lost = listing(sorted(report["missing_keys"]))
-        raise BitpressError(f"{stored.location.name} lacks {lost}. `bitpress check` says more.")
-    with suppress(OSError):  # it may have none
-        model.generation_config = transformers.GenerationConfig.from_pretrained(stored.location.folder)
-    model._weight_conversions = None  # so that saving it gives the usual names, not those that we loaded it by
-    model.name_or_path = model.config.name_or_path = str(stored.location.folder)
-    return model
-
-
 def _round_inputs(model: Any, roundings: Mapping[Linear, Rounding]) -> None:
     by_module: dict[str, dict[Linear, Rounding]] = {}
     for linear, rounding in roundings.items():
@@ -102,15 +79,15 @@ def _round_inputs(model: Any, roundings: Mapping[Linear, Rounding]) -> None:
         by_module.setdefault(path, {})[replace(linear, parameter=attribute)] = rounding
     for path, own in by_module.items():
         module = model.get_submodule(path)
-        module.forward = _watched(module, own)
+        module.forward = _intercepted(module, own)
 
 
-def _watched(module: Any, roundings: Mapping[Linear, Rounding]) -> Callable[..., Any]:
-    """A watch knows weights by their addresses, so each call gets a new one: the model may have moved."""
+def _intercepted(module: Any, roundings: Mapping[Linear, Rounding]) -> Callable[..., Any]:
+    """An interceptor knows weights by their addresses, so each call gets a new one: the model may have moved."""
     forward, inputs = module.forward, {linear.slot: rounding for linear, rounding in roundings.items()}
 
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        with Watch(module, roundings, inputs=inputs):
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        with MatmulInterceptor(module, roundings, inputs=inputs):
             return forward(*args, **kwargs)
 
-    return watched
+    return intercepted

@@ -39,9 +39,8 @@ def _refuse_to_save(*_: object, **__: object) -> None:
 
 
 def _linear4bit(plain: nn.Linear, parts: dict[str, Tensor]) -> nn.Module:
-    packed = Linear4bit(
-        plain.in_features, plain.out_features, False, plain.weight.dtype, quant_type="nf4", device="meta"
-    )
+    outputs, inputs = plain.weight.shape
+    packed = Linear4bit(inputs, outputs, False, plain.weight.dtype, quant_type="nf4", device="meta")
     packed.weight = Params4bit.from_prequantized(parts.pop("weight"), parts, device="cpu", module=packed)
     packed.bias = plain.bias
     packed.support_avx512bf16_for_cpu = False  # or inference would repack the weight for good, with rounded scales
@@ -104,7 +103,7 @@ class PackedNf4(Tensor):
         return (self.codes.nbytes + self.scales.nbytes) / self.numel()
 
     def _still_packed(self, func: Any, args: Any, kwargs: Any) -> "PackedNf4 | None":
-        """For the operations that only move, cast, transpose or pick experts."""
+        """The result of an operation that only moves, casts, transposes or picks experts. None for any other."""
         codes, scales, dtype, transposed = self.codes, self.scales, self.dtype, self.transposed
         if func is aten._to_copy.default:
             codes, scales = (x.to(kwargs.get("device") or x.device) for x in (codes, scales))

@@ -6,15 +6,16 @@ a time. With the codes fixed, the loss is quadratic in the codebooks and in the 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..devices import fast_float
 from ..grids import CodebookGrid, Quantized, in_either_half, storable
 from ..grids.codebooks import add_vectors
 from ..kernels import kernels_for
-from .gptq import BLOCK, Metric, backwards
+from ..runtime.devices import fast_float
+from .gptq import BLOCK, HessianFactor, backwards
 
 SAMPLE = 32  # vectors for each code, in k-means
 KMEANS_STEPS = 5
@@ -31,13 +32,13 @@ class Search:
 
 
 def aqlm(
-    weight: Tensor, metric: Metric, grid: CodebookGrid, search: Search, report: Callable[[float], None]
+    weight: Tensor, cholesky: HessianFactor, grid: CodebookGrid, search: Search, report: Callable[[float], None]
 ) -> Quantized:
-    """One matrix `[out, in]`, with a `metric` for a batch of one. `report` is told the share that is done."""
-    assert metric.gram is not None
-    order, upper, gram = metric.order[0], metric.upper[0], metric.gram[0]
+    """One matrix `[out, in]`, with a `cholesky` for a batch of one. `report` is told the share that is done."""
+    assert cholesky.hessian is not None
+    order, upper, hessian = cholesky.order[0], cholesky.upper[0], cholesky.hessian[0]
     weight = weight.float()[:, order]
-    fit = _Fit(weight, gram, grid, search.beam)
+    fit = _Fit(weight, hessian, grid, search.beam)
 
     loss, sweeping = torch.inf, True
     for done in range(1 if search.tolerance is None else MOST_PASSES):
@@ -48,7 +49,7 @@ def aqlm(
         if sweeping:
             fit.assign(lambda block: upper[block], report_pass, triangular=True)
         else:
-            fit.assign(lambda block: _with_the_rest_fixed(gram, block, grid.group_size), report_pass, triangular=False)
+            fit.assign(partial(_with_the_rest_fixed, hessian, size=grid.group_size), report_pass, triangular=False)
         loss, before = fit.refit(), loss
         if not loss < before * (1 - (search.tolerance or 0)):
             if not sweeping:
@@ -63,9 +64,9 @@ def aqlm(
 class _Fit:
     """`weight ≈ scales * add_vectors(codes, codebooks)`."""
 
-    def __init__(self, weight: Tensor, gram: Tensor, grid: CodebookGrid, beam: int) -> None:
+    def __init__(self, weight: Tensor, hessian: Tensor, grid: CodebookGrid, beam: int) -> None:
         self._weight, self._size, self._beam, self._fast = weight, grid.group_size, beam, fast_float(weight.device)
-        self._power, self._gram = gram.diagonal(), gram.to(self._fast)
+        self._power, self._hessian = hessian.diagonal(), hessian.to(self._fast)
         self.scales = weight.square().mean(1, keepdim=True).sqrt().clamp_min(1e-12)
         self.codebooks = SPREAD * _cluster((weight / self.scales).view(-1, self._size), grid)
         self.codes = weight.new_zeros(len(weight), weight.shape[1] // self._size, grid.books, dtype=torch.int64)
@@ -103,12 +104,12 @@ class _Fit:
 
         count = self.codebooks.shape[1]
         diagonal = collect(self.scales * self._power).clamp_min(1e-30)
-        slope = self._times_gram(self._weight - spread(self.codebooks)).float()  # E H, kept up to date
+        slope = self._times_hessian(self._weight - spread(self.codebooks)).float()  # E H, kept up to date
         residual = collect(slope)
         direction = residual / diagonal
         size = (residual * direction).sum()
         for _ in range(REFIT_STEPS):
-            product = collect(bend := self._times_gram(spread(direction)))
+            product = collect(bend := self._times_hessian(spread(direction)))
             step = (size / (direction * product).sum()).nan_to_num(0, 0, 0)
             self.codebooks += step * direction
             residual -= step * product
@@ -117,18 +118,18 @@ class _Fit:
             direction = residual / diagonal + (size / before).nan_to_num(0, 0, 0) * direction
 
         rounded = spread(self.codebooks)
-        along, power = (slope * rounded).sum(1), (self._times_gram(rounded) * rounded).sum(1)
+        along, power = (slope * rounded).sum(1), (self._times_hessian(rounded) * rounded).sum(1)
         growth = (along / power).nan_to_num(0, 0, 0).clamp(-0.5, 1)
         self.scales *= 1 + growth[:, None]
         return ((slope * (self._weight - rounded)).sum(1) - growth * (2 * along - growth * power)).sum().item()
 
-    def _times_gram(self, values: Tensor) -> Tensor:
-        return values.to(self._fast) @ self._gram
+    def _times_hessian(self, values: Tensor) -> Tensor:
+        return values.to(self._fast) @ self._hessian
 
 
-def _with_the_rest_fixed(gram: Tensor, block: slice, size: int) -> Tensor:
+def _with_the_rest_fixed(hessian: Tensor, block: slice, size: int) -> Tensor:
     """`R⁻ᵀ H` for each group of the block, where `RᵀR` is the group's own square of `H`."""
-    rows = gram[block].unflatten(0, (-1, size))
+    rows = hessian[block].unflatten(0, (-1, size))
     squares = rows[:, :, block].unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
     return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(squares).L, rows, upper=False).flatten(0, 1)
 

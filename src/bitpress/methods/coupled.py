@@ -1,8 +1,8 @@
 """GPTQ on both sides of a matrix, for outputs whose errors do not count alone (as in YAQA, arXiv:2505.22988).
 
 A head's keys meet queries that mostly point one way, so an error along that way costs far more than others.
-With `G` as the Gram matrix of the gradients at the outputs, the aim becomes the least `tr(G E H Eᵀ)`. So `G = VᵀV` does
-for the outputs what `U` does for the inputs, a stage `S` of them at a time:
+With `G` as the Hessian of the loss in the outputs, from its gradients there, the aim becomes the least `tr(G E H Eᵀ)`.
+So `G = VᵀV` does for the outputs what `U` does for the inputs, a stage `S` of them at a time:
 
     target_S = W_S + V[S,S]⁻¹ V[S,later] E_later
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..grids import Grid, Quantized
-from .gptq import Metric, backwards, gptq
+from .gptq import HessianFactor, backwards, gptq
 
 NEIGHBOURS = 64  # outputs that are taken to be coupled: a head, or a part of one
 STAGE = 8  # of those, solved at once
@@ -24,7 +24,9 @@ def couplings(gradients: Tensor) -> Tensor:
     return sets.mT @ sets
 
 
-def coupled_gptq(weight: Tensor, coupling: Tensor, metric: Metric, grid: Grid, frame: Tensor | None) -> Quantized:
+def coupled_gptq(
+    weight: Tensor, coupling: Tensor, cholesky: HessianFactor, grid: Grid, outer: Tensor | None
+) -> Quantized:
     """As `gptq`, for a batch of one."""
     power = coupling.diagonal(dim1=1, dim2=2)
     coupling = coupling + (DAMPING * (power + power.mean(1, keepdim=True)) + 1e-30).diag_embed()
@@ -38,11 +40,10 @@ def coupled_gptq(weight: Tensor, coupling: Tensor, metric: Metric, grid: Grid, f
         later = slice(stage.stop, None)
         feed = torch.linalg.solve_triangular(upper[:, stage, stage], upper[:, stage, later], upper=True)
         target = exact[:, stage] + feed.nan_to_num(0, 0, 0) @ error[:, later]
-        own_frame = None if frame is None else frame[:, rows[:, stage].flatten()]
-        solved.append(gptq(target.flatten(0, 1)[None], metric, grid, own_frame))
+        own_outer = None if outer is None else outer[:, rows[:, stage].flatten()]
+        solved.append(gptq(target.flatten(0, 1)[None], cholesky, grid, own_outer))
         error[:, stage] = exact[:, stage] - solved[-1][0].dequantize().view_as(target)
 
     places = torch.cat([rows[:, stage].flatten() for stage in stages]).argsort()
-    parts = zip(*((one.codes, one.scales, one.zeros) for one in solved), strict=True)
-    codes, scales, zeros = (torch.cat(part, 1)[:, places] for part in parts)
-    return Quantized(codes, scales, zeros, grid, frame)
+    joined = {name: torch.cat([one.tensors()[name] for one in solved], 1)[:, places] for name in solved[0].tensors()}
+    return Quantized(grid=grid, **joined)

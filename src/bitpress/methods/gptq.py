@@ -1,6 +1,6 @@
 """GPTQ (Frantar et al., arXiv:2210.17323), with one factorization and no inverse.
 
-The aim is the least `tr(E H Eᵀ)`, where `E = W - Ŵ` and `H` is the input's Gram matrix. With `H = UᵀU` and `U` upper
+The aim is the least `tr(E H Eᵀ)`, where `E = W - Ŵ` and `H` is the Hessian. With `H = UᵀU` and `U` upper
 triangular, that is a sum over the inputs:
 
     Σ_j U[j,j]² · ‖target_j - Ŵ_j‖²,    target_j = W_j + Σ_{i>j} E_i · U[j,i] / U[j,j]
@@ -13,21 +13,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..devices import fast_float
 from ..grids import CodebookGrid, Grid, Quantized
 from ..grids.levels import Levels
 from ..kernels import kernels_for
 from ..kernels.reference import nearest
-from ..stats import Statistics
+from ..runtime.devices import fast_float
+from .observers import Statistics
 
 BLOCK = 128  # inputs rounded by one kernel call
 OWN_SHRINKAGE, COMMON_SHRINKAGE = 0.2, 1.5  # of a channel's own variance, and of the median one
-MOST_SPREAD = 1e5  # of the diagonal of H, once damped
-AIM = 0.5  # how far `aim_at_source` goes; the whole way overfits the calibration data
+MOST_SPREAD = 1e5  # the largest entry of the damped Hessian's diagonal, over the smallest
 
 
 @dataclass(frozen=True)
-class Metric:
+class HessianFactor:
     """`H`, reordered and factorized."""
 
     order: Tensor
@@ -36,53 +35,40 @@ class Metric:
     """`U`, `[batch, in, in]`, in that order."""
     failed: Tensor
     """`[batch]`: where `H` had no factor, so that only its diagonal is used."""
-    gram: Tensor | None = None
+    hessian: Tensor | None = None
     """`H` itself, damped and in that order. It is kept for codebooks only."""
 
 
-def factorize(inputs: Statistics, grid: Grid) -> Metric:
-    """Works in the memory of `inputs.gram`, which for a wide layer is the largest thing that a run holds."""
-    power = inputs.gram.diagonal(dim1=1, dim2=2)
+def factorize(inputs: Statistics, grid: Grid) -> HessianFactor:
+    """Works in the memory of `inputs.hessian`, which for a wide layer is the largest thing that a run holds."""
+    power = inputs.hessian.diagonal(dim1=1, dim2=2)
     damped = power + _damping(inputs)
     vectors = isinstance(grid, CodebookGrid)
     order = _order(damped, grid.group_width(power.shape[1]), within=not vectors)
     damped = damped.gather(1, order)
 
-    upper = inputs.gram
+    upper = inputs.hessian
     for strip in upper.split(512, 2):
-        strip.copy_(_rows(strip, order))
+        strip.copy_(take_rows(strip, order))
     for strip in upper.split(512, 1):
         strip.copy_(strip.gather(2, order[:, None].expand_as(strip)))
     upper.diagonal(dim1=1, dim2=2).copy_(damped)
-    gram = upper.clone() if vectors else None
+    hessian = upper.clone() if vectors else None
     failed = kernels_for(upper.device).cholesky(upper)
     failed |= ~upper.diagonal(dim1=1, dim2=2).isfinite().all(1)
     if failed.any():
         upper[failed] = damped[failed].sqrt().diag_embed()
-        if gram is not None:
-            gram[failed] = damped[failed].diag_embed()
-    return Metric(order, upper, failed, gram)
+        if hessian is not None:
+            hessian[failed] = damped[failed].diag_embed()
+    return HessianFactor(order, upper, failed, hessian)
 
 
-def aim_at_source(weight: Tensor, inputs: Statistics, metric: Metric, rows: slice = slice(None)) -> Tensor:
-    """Move `W` toward `W + DᵀX H⁻¹`, which best adds `D` to its outputs. `weight` is these `rows` of it."""
-    if inputs.drift is not None:
-        pull = weight.float() @ inputs.drift
-    elif inputs.pull is not None:
-        pull = inputs.pull[:, rows]
-    else:
-        return weight
-    half = torch.linalg.solve_triangular(metric.upper.mT, _rows(pull.mT, metric.order), upper=False)
-    shift = torch.linalg.solve_triangular(metric.upper, half, upper=True)
-    return weight + AIM * _rows(shift, metric.order.argsort(1)).mT
-
-
-def gptq(weight: Tensor, metric: Metric, grid: Grid, frame: Tensor | None = None) -> Quantized:
+def gptq(weight: Tensor, cholesky: HessianFactor, grid: Grid, outer: Tensor | None = None) -> Quantized:
     kernels, fast = kernels_for(weight.device), fast_float(weight.device)
-    weight = _rows(weight.mT, metric.order)  # [batch, in, out] from here on
+    weight = take_rows(weight.mT, cholesky.order)  # [batch, in, out] from here on
     width = weight.shape[1]
     size = grid.group_width(width)
-    upper, pivots = metric.upper, metric.upper.diagonal(dim1=1, dim2=2)
+    upper, pivots = cholesky.upper, cholesky.upper.diagonal(dim1=1, dim2=2)
     codes, error = torch.empty_like(weight, dtype=torch.uint8), torch.empty_like(weight, dtype=fast)
 
     def feed(to: slice, source: slice) -> Tensor:
@@ -97,12 +83,12 @@ def gptq(weight: Tensor, metric: Metric, grid: Grid, frame: Tensor | None = None
         target = exact + correction(group, slice(group.stop, width))
 
         # The scale is searched now, on what the group has to hit, rather than beforehand on its weights.
-        own_frame = None if frame is None else frame[matrices, :, metric.order[:, group.start] // size][:, None]
-        scales, zeros = grid.fit(target.amin(1, keepdim=True), target.amax(1, keepdim=True), own_frame, search=True)
+        own_outer = None if outer is None else outer[matrices, :, cholesky.order[:, group.start] // size][:, None]
+        scales, zeros = grid.fit(target.amin(1, keepdim=True), target.amax(1, keepdim=True), own_outer, search=True)
         best = kernels.best_candidate(target, pivots[:, group].square(), scales, zeros, grid.levels)[:, None]
         scale, zero = scales.gather(1, best)[:, 0], zeros.gather(1, best)[:, 0]
         chosen.append((scale, zero))
-        if grid.lopsided:
+        if grid.biased:
             lean = _mean_error(target, scale[:, None], zero[:, None], grid.levels)
             exact, target = exact + lean, target + lean
 
@@ -114,9 +100,9 @@ def gptq(weight: Tensor, metric: Metric, grid: Grid, frame: Tensor | None = None
                 exact[:, local], target[:, local], feed(block, block), scale, zero, grid.levels
             )
 
-    group_places = metric.order[:, ::size].argsort(1)
-    scales, zeros = (_rows(torch.stack(part[::-1], 1), group_places) for part in zip(*chosen, strict=True))
-    return Quantized(_rows(codes, metric.order.argsort(1)).mT, scales.mT, zeros.byte().mT, grid, frame)
+    group_places = cholesky.order[:, ::size].argsort(1)
+    scales, zeros = (take_rows(torch.stack(part[::-1], 1), group_places) for part in zip(*chosen, strict=True))
+    return Quantized(take_rows(codes, cholesky.order.argsort(1)).mT, scales.mT, zeros.byte().mT, grid, outer)
 
 
 def _damping(inputs: Statistics) -> Tensor:
@@ -129,7 +115,7 @@ def _damping(inputs: Statistics) -> Tensor:
     A massive activation is thousands of times the rest, on a few tokens. Cancelling the error of its weights would be
     worth moving all other weights any distance, so they are damped until its diagonal is at most `MOST_SPREAD` theirs.
     """
-    power, tokens = inputs.gram.diagonal(dim1=1, dim2=2), inputs.tokens.clamp_min(1)[:, None]
+    power, tokens = inputs.hessian.diagonal(dim1=1, dim2=2), inputs.tokens.clamp_min(1)[:, None]
     variance = (power - inputs.total.square() / tokens).clamp_min(0)
     typical = variance.sort(1).values[:, power.shape[1] // 2, None]
     level = power.mean(1, keepdim=True)
@@ -152,10 +138,10 @@ def _order(importance: Tensor, size: int, within: bool) -> Tensor:
     groups = importance.unflatten(1, (-1, size))
     starts = torch.arange(0, importance.shape[1], size, device=importance.device)
     members = (groups * within).argsort(dim=2, stable=True) + starts[:, None]
-    return _rows(members, groups.mean(2).argsort(dim=1, stable=True)).flatten(1)
+    return take_rows(members, groups.mean(2).argsort(dim=1, stable=True)).flatten(1)
 
 
-def _rows(matrices: Tensor, index: Tensor) -> Tensor:
+def take_rows(matrices: Tensor, index: Tensor) -> Tensor:
     """A contiguous copy in which matrix `b` has the rows `index[b]`."""
     offsets = torch.arange(len(index), device=index.device)[:, None] * matrices.shape[1]
     rows = matrices.flatten(0, 1)

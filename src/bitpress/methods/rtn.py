@@ -7,16 +7,16 @@ from ..grids import Grid, Quantized
 from ..kernels import kernels_for
 
 
-def frame_of(weight: Tensor, grid: Grid, peak: Tensor | None = None) -> Tensor | None:
-    """The frame of one matrix `[out, in]`. `peak` is the largest magnitude in it and its siblings."""
-    if not grid.framed:
+def outer_scales_of(weight: Tensor, grid: Grid, tensor_amax: Tensor | None = None) -> Tensor | None:
+    """`weight` is one matrix. `tensor_amax` is the largest magnitude in it and its siblings."""
+    if not grid.has_outer_scales:
         return None
     low, high = kernels_for(weight.device).extremes(weight, grid.group_width(weight.shape[1]))
-    peaks = torch.maximum(high, -low)
-    return grid.frame(peaks, peaks.max() if peak is None else peak)
+    amax = torch.maximum(high, -low)
+    return grid.outer_scales(amax, amax.max() if tensor_amax is None else tensor_amax)
 
 
-def rtn(weight: Tensor, grid: Grid, frame: Tensor | None = None, importance: Tensor | None = None) -> Quantized:
+def rtn(weight: Tensor, grid: Grid, outer: Tensor | None = None, importance: Tensor | None = None) -> Quantized:
     """Given the `importance [batch, in]` of the inputs, each group is clipped to where its weighted error is least."""
     kernels = kernels_for(weight.device)
     batch, outputs, inputs = weight.shape
@@ -24,24 +24,24 @@ def rtn(weight: Tensor, grid: Grid, frame: Tensor | None = None, importance: Ten
     low, high = (side.view(batch, outputs, -1) for side in kernels.extremes(rows, size))
 
     if importance is None:
-        lined_up = None if frame is None else frame.flatten(0, 1)[:, None]
+        lined_up = None if outer is None else outer.flatten(0, 1)[:, None]
         found = grid.fit(low.flatten(0, 1)[:, None], high.flatten(0, 1)[:, None], lined_up, search=False)
         scales, zeros = (part.view(low.shape) for part in found)
     else:
-        lined_up = None if frame is None else _by_group(frame)
+        lined_up = None if outer is None else _by_group(outer)
         tried = grid.fit(_by_group(low), _by_group(high), lined_up, search=True)
         groups = weight.mT.reshape(-1, size, outputs).float()
         best = kernels.best_candidate(groups, importance.reshape(-1, size), *tried, grid.levels)[:, None]
         scales, zeros = (part.gather(1, best).view(batch, -1, outputs).mT for part in tried)
 
     codes = kernels.encode(rows, scales.flatten(0, 1), zeros.flatten(0, 1), grid.levels)
-    return Quantized(codes.view(weight.shape), scales, zeros.byte(), grid, frame)
+    return Quantized(codes.view(weight.shape), scales, zeros.byte(), grid, outer)
 
 
-def rounded(values: Tensor, grid: Grid, peak: Tensor | None = None, importance: Tensor | None = None) -> Tensor:
+def rounded(values: Tensor, grid: Grid, tensor_amax: Tensor | None = None, importance: Tensor | None = None) -> Tensor:
     """One matrix as it would come back from the grid."""
-    frame = frame_of(values, grid, peak)
-    return rtn(values[None], grid, None if frame is None else frame[None], importance)[0].dequantize()
+    outer = outer_scales_of(values, grid, tensor_amax)
+    return rtn(values[None], grid, None if outer is None else outer[None], importance)[0].dequantize()
 
 
 def _by_group(values: Tensor) -> Tensor:

@@ -5,17 +5,17 @@ from typing import Literal, NamedTuple
 
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+from .lazy import LazyModel
 from .linears import Linear
-from .skeleton import Skeleton
 
 
 class Architecture(NamedTuple):
     name: str = ""
     """The class that config.json names, by which engines choose their own."""
     heads: tuple[int, int] = (0, 0)
-    """Of attention: for queries, and for keys and values."""
+    """The numbers of query heads and of key-value heads."""
     experts: int = 0
-    """In a layer."""
+    """How many a layer has."""
     experts_as: Literal["modules", "merged", "unplaced"] = "modules"
     """What transformers makes of experts that are written one by one: a linear of each, one stack, or nothing."""
     plain_experts_lost: bool = False
@@ -24,16 +24,16 @@ class Architecture(NamedTuple):
     """Whether transformers transposes or splits a quantized linear as it loads it."""
 
 
-def architecture_of(skeleton: Skeleton, linears: Sequence[Linear], quantized: Collection[Linear]) -> Architecture:
+def architecture_of(lazy: LazyModel, linears: Sequence[Linear], quantized: Collection[Linear]) -> Architecture:
     stacked = [linear for linear in linears if linear.expert == 0]
-    owners = (skeleton.model.get_submodule(linear.parameter.rpartition(".")[0]) for linear in stacked)
+    owners = (lazy.model.get_submodule(linear.parameter.rpartition(".")[0]) for linear in stacked)
     patches = (MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(owner).__name__, {}) for owner in owners)
     split = any("compressed-tensors" in patch.get("quantization_methods", ()) for patch in patches)
-    placed = all(skeleton.has_place_for(f"{linear.name}.weight") for linear in stacked)
+    placed = all(lazy.has_place_for(f"{linear.name}.weight") for linear in stacked)
     return Architecture(
-        next(iter(skeleton.model.config.architectures or ()), type(skeleton.model).__name__),
-        skeleton.heads,
-        skeleton.experts,
+        next(iter(lazy.model.config.architectures or ()), type(lazy.model).__name__),
+        lazy.heads,
+        lazy.experts,
         "modules" if split or not stacked else "merged" if placed else "unplaced",
         any(linear not in quantized and (split or not linear.stacked_in_source) for linear in stacked),
         any(linear.rearranged or (linear.transposed and linear.expert is None) for linear in quantized),

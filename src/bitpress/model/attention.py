@@ -6,21 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ..devices import fast_float
+from ..runtime.devices import fast_float
 
 QUERIES = 64  # per step: the scores stay in cache, and little is computed above the diagonal
 LONGEST = 4096  # each step has a shape of its own, and oneDNN keeps the code and the scratch memory of every shape
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, halved: bool = False, **kwargs: Any) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, in_bf16: bool = False, **kwargs: Any) -> Tensor:
     """A stand-in for `scaled_dot_product_attention`, which it calls for all but the plain causal case."""
     plain = not args and kwargs.get("is_causal") and kwargs.get("attn_mask") is None and not kwargs.get("dropout_p")
-    dtype = torch.bfloat16 if halved else value.dtype
-    suited = value.is_cpu and (halved or dtype == fast_float(value.device)) and query.dim() == 4
+    dtype = torch.bfloat16 if in_bf16 else value.dtype
+    suited = value.is_cpu and (in_bf16 or dtype == fast_float(value.device)) and query.dim() == 4
     suited &= not any(x.requires_grad for x in (query, key, value))  # a gradient would keep all the scores
-    if not (
-        plain and suited and QUERIES < query.shape[2] == key.shape[2] <= LONGEST and key.shape[1] == value.shape[1]
-    ):
+    suited = suited and QUERIES < query.shape[2] == key.shape[2] <= LONGEST and key.shape[1] == value.shape[1]
+    if not (plain and suited):
         return scaled_dot_product_attention(query, key, value, *args, **kwargs)
 
     batch, heads, length, width = query.shape

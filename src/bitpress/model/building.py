@@ -1,13 +1,14 @@
 """Builds a checkpoint's model on the meta device, in the class that its weights were saved from."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
 
 from ..checkpoint.source import Stored
-from ..errors import BitpressError, gist
+from ..errors import BitpressError, gist, listing
 
 # Beside language models. Each has a table in transformers, from the class of a config to that of its model.
 _OTHER_HEADS = {
@@ -30,7 +31,7 @@ def build(source: Stored, dtype: torch.dtype, trust_remote_code: bool) -> Any:
         _refuse_other_kinds(source, config)
         auto = auto_class(source, config)
         with torch.device("meta"):
-            # Eager experts multiply by one expert's matrix at a time, which is what lets us watch them.
+            # Eager experts multiply by one expert's matrix at a time, which is what lets us observe them.
             model = auto.from_config(
                 config, dtype=dtype, trust_remote_code=trust_remote_code, experts_implementation="eager"
             )
@@ -51,6 +52,17 @@ def build(source: Stored, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     if getattr(model, "pooler", None) and source.names and not any("pooler" in name for name in source.names):
         model.pooler = None  # encoders for embeddings are often saved without it
     return model.eval()
+
+
+def from_state(like: Any, stored: Stored, state: dict[str, Any], trust_remote_code: bool, **choices: Any) -> Any:
+    """A whole model of the class of `like`. Without `use_kernels=False`, transformers would run code from the hub."""
+    choices |= {"config": read_config(stored, trust_remote_code), "dtype": like.dtype, "use_kernels": False}
+    model, report = type(like).from_pretrained(None, state_dict=state, output_loading_info=True, **choices)
+    if lost := listing(sorted(report["missing_keys"])):
+        raise BitpressError(f"{stored.location.name} lacks {lost}. `bitpress check` says more.")
+    with suppress(OSError):  # it may have none
+        model.generation_config = transformers.GenerationConfig.from_pretrained(stored.location.folder)
+    return model
 
 
 def writes_text(model: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..errors import OptionError
-from .skeleton import Skeleton
+from .lazy import LazyModel
 
 Update = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From keys and values to those that attention then uses."""
@@ -25,14 +25,14 @@ class Attention:
     block: int
 
 
-def find_attention(skeleton: Skeleton, only: int | None = None) -> list[Attention]:
-    """In the model, which must have some, or in `only` one block."""
-    if getattr(skeleton.model.config.get_text_config(), "kv_lora_rank", None) and only is None:
+def find_attention(lazy: LazyModel, only: int | None = None) -> list[Attention]:
+    """The attention modules of the model, which must have some, or of `only` one block."""
+    if getattr(lazy.model.config.get_text_config(), "kv_lora_rank", None) and only is None:
         raise OptionError("Engines cache this model's attention in a latent form. Leave out --kv-cache.")
     found = []
-    for path, module in skeleton.model.named_modules():
-        keys = [skeleton.origins.get(f"{path}.{part}.weight") for part in ("k_proj", "qkv_proj")]
-        origins, block = keys[0] or keys[1], skeleton.block_of(path)
+    for path, module in lazy.model.named_modules():
+        keys = [lazy.origins.get(f"{path}.{part}.weight") for part in ("k_proj", "qkv_proj")]
+        origins, block = keys[0] or keys[1], lazy.block_of(path)
         if origins and block is not None and only in (None, block) and _cache_keyword(module):
             found.append(Attention(origins[0].name.rsplit(".", 2)[0], path, block))
     if not found and only is None:
@@ -45,15 +45,15 @@ def _cache_keyword(module: nn.Module) -> str:
     return next((name for name in ("cache", "past_key_values", "past_key_value") if name in keywords), "")
 
 
-class Peaks:
+class CacheObserver:
     """An `Update` that keeps nothing but the largest key and value."""
 
     def __init__(self) -> None:
-        self.peaks = torch.zeros(2)
+        self.amax = torch.zeros(2)
 
     def __call__(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        peaks = torch.stack([keys.abs().max(), values.abs().max()]).float()
-        self.peaks = torch.maximum(self.peaks.to(peaks), peaks)
+        amax = torch.stack([keys.abs().max(), values.abs().max()]).float()
+        self.amax = torch.maximum(self.amax.to(amax), amax)
         return keys, values
 
 
@@ -66,7 +66,7 @@ def caching_with(model: nn.Module, updates: Mapping[str, Update]) -> Iterator[No
 
 
 def cache_through(attention: nn.Module, update: Update) -> RemovableHandle:
-    """Its keys and values go through `update` on their way to the cache, whether or not it is given one."""
+    """The module's keys and values go through `update` on their way to the cache, whether or not it is given one."""
     keyword = _cache_keyword(attention)
 
     def step_in(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import BitpressError
-from .skeleton import Reader, Skeleton
-from .stream import Forward
+from .forward import Forward
+from .lazy import LazyModel, Reader
 
 
 class Unscorable(BitpressError):
@@ -16,23 +16,23 @@ class Unscorable(BitpressError):
 
 
 class Head:
-    def __init__(self, skeleton: Skeleton, read: Reader, device: torch.device) -> None:
-        self._skeleton, self._read, self._device = skeleton, read, device
+    def __init__(self, lazy: LazyModel, read: Reader, device: torch.device) -> None:
+        self._lazy, self._read, self._device = lazy, read, device
 
     def __enter__(self) -> Self:
-        self._skeleton.load_head(self._read, self._device)
+        self._lazy.load_head(self._read, self._device)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._skeleton.release_head()
+        self._lazy.release_head()
 
     def logits(self, forward: Forward, step: int) -> Iterator[Tensor]:
         """`[step, vocabulary]` at a time, for every token but the last of each row. This ends the forward pass."""
-        head, call = self._skeleton.head, forward.call
-        name = type(self._skeleton.model).__name__
+        head, call = self._lazy.head, forward.call
+        name = type(self._lazy.model).__name__
         if head is None or call is None or len(call.args) != 1 or call.args[0].is_meta or call.args[0].dim() != 3:
             raise Unscorable(f"{name} does not hand its last hidden state to an output head, so it cannot be scored.")
-        call.shelf.take_out()
+        call.offloaded.restore()
         states = call.args[0][:, :-1].flatten(0, 1).clone()
         sample = type(head).forward(head, states[None, :1]).as_subclass(_Traced)
         sample.replay = lambda logits: logits

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from .lazy import LazyModel, Origin
 from .siblings import expert_number, is_expert
-from .skeleton import Origin, Skeleton
 
 EMBEDDING = "embedding"
 HEAD = "output head"
@@ -55,7 +55,7 @@ class Linear:
     stacked_bias: str | None = None
     """The parameter with every expert's bias, which is cut up along with the weights."""
     rearranged: bool = False
-    """The parameter has the same input but other rows, so the weight has to come from `origin`."""
+    """transformers splits, joins or reorders its rows on loading, so the weight has to come from `origin`."""
 
     @property
     def slot(self) -> Slot:
@@ -78,9 +78,9 @@ class Linear:
     def stacked_in_source(self) -> bool:
         return self.origin != f"{self.name}.weight"
 
-    def weight(self, skeleton: Skeleton) -> Tensor:
-        stored = self.stored(skeleton.model)
-        return skeleton.source.read([self.origin])[self.origin].to(stored) if self.rearranged else self.cut(stored)
+    def weight(self, lazy: LazyModel) -> Tensor:
+        stored = self.stored(lazy.model)
+        return lazy.source.read([self.origin])[self.origin].to(stored) if self.rearranged else self.cut(stored)
 
     def cut_from(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """This matrix, without loading the block. `tensors` has its origin, or if that is a stack, its parameter."""
@@ -100,6 +100,12 @@ class Linear:
         operand = self.operand(stored)
         return (operand.T if self.transposed else operand)[slice(*self.rows)]
 
+    def write_copy(self, copies: dict[str, Tensor], model: nn.Module, weight: Tensor) -> None:
+        """Put `weight` in this matrix's place, in a copy of its parameter that is made if `copies` has none."""
+        if self.parameter not in copies:
+            copies[self.parameter] = self.stored(model).clone()
+        self.cut(copies[self.parameter]).copy_(weight)
+
     def cut_bias(self, stacked: Tensor) -> Tensor:
         return stacked[self.expert, slice(*self.rows)]
 
@@ -117,47 +123,47 @@ class Left:
 Found = tuple[list[Linear], list[Left]]
 
 
-def find_linears(skeleton: Skeleton) -> Found:
+def find_linears(lazy: LazyModel) -> Found:
     linears: dict[str, Linear] = {}
     left: list[Left] = []
-    ties = skeleton.model.all_tied_weights_keys
-    for name, parameter in skeleton.model.named_parameters(remove_duplicate=False):
+    ties = lazy.model.all_tied_weights_keys
+    for name, parameter in lazy.model.named_parameters(remove_duplicate=False):
         path, _, attribute = name.rpartition(".")
         stacked = parameter.dim() == 3 and attribute in _STACKED_PARTS
         is_matrix = parameter.dim() == 2 or stacked or (parameter.dim() == 3 and "expert" in path)
-        if name not in skeleton.origins or not is_matrix or attribute.endswith("bias"):
+        if name not in lazy.origins or not is_matrix or attribute.endswith("bias"):
             continue
-        module, block = skeleton.model.get_submodule(path), skeleton.block_of(name)
-        reason = _reason_to_leave(skeleton, name, module, stacked) or (SHARED if name in skeleton.tied else None)
+        module, block = lazy.model.get_submodule(path), lazy.block_of(name)
+        reason = _reason_to_leave(lazy, name, module, stacked) or (SHARED if name in lazy.tied else None)
         if reason is None and block is not None:
-            found = list((_experts if stacked else _dense)(skeleton, name, block, module))
+            found = list((_experts if stacked else _dense)(lazy, name, block, module))
             linears |= {linear.name: linear for linear in found if linear.name not in linears}
             reason = None if found else CONVERTED
         if reason is not None:
-            first, *others = skeleton.origins[name]
-            borrowed = name in ties and first in skeleton.origins.get(ties[name], ())
+            first, *others = lazy.origins[name]
+            borrowed = name in ties and first in lazy.origins.get(ties[name], ())
             disk = name if others or borrowed else first.name
             left.append(Left(_module_name(disk), _module_name(name), 0 if borrowed else parameter.numel(), reason))
 
-    claimed = {origin.name for origins in skeleton.origins.values() for origin in origins}
-    for name, spec in skeleton.source.specs.items():
+    claimed = {origin.name for origins in lazy.origins.values() for origin in origins}
+    for name, spec in lazy.source.specs.items():
         if name not in claimed and len(spec.shape) in (2, 3) and spec.dtype.is_floating_point:
             left.append(Left(_module_name(name), _module_name(name), spec.numel, UNUSED))
     return list(linears.values()), left
 
 
-def _reason_to_leave(skeleton: Skeleton, name: str, module: nn.Module, stacked: bool) -> str | None:
-    if skeleton.in_head(name):
+def _reason_to_leave(lazy: LazyModel, name: str, module: nn.Module, stacked: bool) -> str | None:
+    if lazy.in_head(name):
         return HEAD
-    if skeleton.in_tower(name):
+    if lazy.in_tower(name):
         return TOWER
     if isinstance(module, nn.Embedding):
         return EMBEDDING
-    if skeleton.block_of(name) is None:
+    if lazy.block_of(name) is None:
         return OUTSIDE
     if found := _ROUTER.search(name):
         # Some dense MLPs call a projection `gate`; a router has experts beside it.
-        beside = skeleton.model.get_submodule(name[: found.start()]).named_children()
+        beside = lazy.model.get_submodule(name[: found.start()]).named_children()
         if not found[2] or any("expert" in child for child, _ in beside):
             return ROUTER
     if not stacked and not (isinstance(module, nn.Linear | Conv1D) and name.endswith(".weight")):
@@ -165,14 +171,14 @@ def _reason_to_leave(skeleton: Skeleton, name: str, module: nn.Module, stacked: 
     return None
 
 
-def _dense(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> Iterator[Linear]:
+def _dense(lazy: LazyModel, name: str, block: int, module: nn.Module) -> Iterator[Linear]:
     """The source's own matrices are what engines read, even where transformers splits or joins them on loading."""
-    origins, transposed = skeleton.origins[name], isinstance(module, Conv1D)
+    origins, transposed = lazy.origins[name], isinstance(module, Conv1D)
     for origin in origins:
         if not (origin.name.endswith(".weight") and origin.steps <= (set() if transposed else _MOVES_OUTPUTS)):
             return
     for origin in origins:
-        outputs, inputs = skeleton.source.specs[origin.name].shape[:: -1 if transposed else 1]
+        outputs, inputs = lazy.source.specs[origin.name].shape[:: -1 if transposed else 1]
         disk = _module_name(origin.name)
         yield Linear(
             disk,
@@ -187,7 +193,7 @@ def _dense(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> Iter
         )
 
 
-def _experts(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> Iterator[Linear]:
+def _experts(lazy: LazyModel, name: str, block: int, module: nn.Module) -> Iterator[Linear]:
     """Engines read experts as one module for each projection of each expert, however the source stored them."""
     path, _, attribute = name.rpartition(".")
     parts = _STACKED_PARTS[attribute]
@@ -196,15 +202,15 @@ def _experts(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> It
     outputs, inputs = sides[:: -1 if transposed else 1]
     shape = (outputs // len(parts), inputs)
 
-    origins = skeleton.origins[name]
+    origins = lazy.origins[name]
     separate = {(_expert_index(origin), origin.part): origin.name for origin in origins}
     one_by_one = separate.keys() == {(expert, part) for expert in range(count) for part in range(len(parts))}
     plain = {step for step, _ in origins[0].steps} <= _STACKS_EXPERTS
-    plain &= all(skeleton.source.specs[origin.name].shape == shape for origin in origins)
+    plain &= all(lazy.source.specs[origin.name].shape == shape for origin in origins)
     if not (plain if one_by_one else len(origins) == 1):
         return
     stem, _, last = _module_name(origins[0].name).rpartition(".")
-    bias = f"{name}_bias" if f"{name}_bias" in skeleton.origins and not one_by_one else None
+    bias = f"{name}_bias" if f"{name}_bias" in lazy.origins and not one_by_one else None
 
     for expert in range(count):
         for part, projection in enumerate(parts):
@@ -219,10 +225,8 @@ def _experts(skeleton: Skeleton, name: str, block: int, module: nn.Module) -> It
 def _is_transposed(experts: nn.Module) -> bool:
     """Whether the stacks are `[expert, in, out]`. Where the class does not say, gate-and-up's double width does."""
     shapes = {name: parameter.shape for name, parameter in experts.named_parameters(recurse=False)}
-    by_shape = {"gate_up_proj", "down_proj"} <= shapes.keys() and shapes["gate_up_proj"][2] == 2 * shapes["down_proj"][
-        1
-    ]
-    return bool(getattr(experts, "is_transposed", by_shape))
+    gate_up, down = shapes.get("gate_up_proj"), shapes.get("down_proj")
+    return bool(getattr(experts, "is_transposed", gate_up and down and gate_up[2] == 2 * down[1]))
 
 
 def _expert_index(origin: Origin) -> int | None:

@@ -23,11 +23,11 @@ from ..checkpoint.location import ADAPTER_CONFIG, Location, locate, read_json
 from ..checkpoint.output import write_json
 from ..checkpoint.side_files import belongs, side_files
 from ..checkpoint.source import Source, Tensors, identity_of, read_adapter
+from ..config.options import StrPath
 from ..errors import BitpressError, OptionError, gist, listing
-from ..options import StrPath
-from ..progress import Progress
+from ..runtime.progress import Progress
 from .building import build, class_name, read_config, writes_text
-from .skeleton import Skeleton
+from .lazy import LazyModel
 
 _TASKS = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
@@ -88,13 +88,13 @@ class Merged(Source):
         self._gather_side_files()
         tensors = {_WRAPPED.sub("", name): values for name, values in read_adapter(adapter).items()}
         self._fit_config(tensors, settings, trust_remote_code)
-        self._skeleton = Skeleton(self, self.dtype, trust_remote_code)
+        self._lazy = LazyModel(self, self.dtype, trust_remote_code)
         self._adapted = self._inject(tensors.keys(), trust_remote_code)
         self._parameter_of = {
             origin.name: name
-            for name, origins in self._skeleton.origins.items()
+            for name, origins in self._lazy.origins.items()
             for origin in origins
-            if self._owner(name) and name not in self._skeleton.model.all_tied_weights_keys
+            if self._owner(name) and name not in self._lazy.model.all_tied_weights_keys
         }
         self._untie_if_parted()
 
@@ -147,22 +147,22 @@ class Merged(Source):
 
     def _fit_config(self, tensors: Tensors, settings: dict[str, Any], trust_remote_code: bool) -> None:
         """An adapter may bring a head of another kind, or more tokens."""
-        skeleton = Skeleton(self.base, self.dtype, trust_remote_code)
+        lazy = LazyModel(self.base, self.dtype, trust_remote_code)
         heads = {found[1]: values for name, values in tensors.items() if (found := _NEW_HEAD.search(name))}
         if (auto := _TASKS.get(settings.get("task_type") or "")) and heads:
             self.config["architectures"] = [class_name(auto, read_config(self.base, trust_remote_code))]
             if len(self.config.get("id2label") or "01") != (count := len(next(iter(heads.values())))):
                 self.config["id2label"] = {str(label): f"LABEL_{label}" for label in range(count)}
                 self.config["label2id"] = {f"LABEL_{label}": label for label in range(count)}
-            self.specs = {name: spec for name, spec in self.specs.items() if not skeleton.in_head(name)}
+            self.specs = {name: spec for name, spec in self.specs.items() if not lazy.in_head(name)}
             self.specs |= {name: Spec(tuple(values.shape), self.dtype) for name, values in heads.items()}
 
-        embeddings = skeleton.name_of(skeleton.model.get_input_embeddings())
+        embeddings = lazy.name_of(lazy.model.get_input_embeddings())
         saved = (x for name, x in tensors.items() if name.endswith(f".{embeddings}.weight"))
-        if (tokens := len(next(saved, range(skeleton.vocabulary)))) != skeleton.vocabulary:
+        if (tokens := len(next(saved, range(lazy.vocabulary)))) != lazy.vocabulary:
             self.config.get("text_config", self.config)["vocab_size"] = tokens
-            for name in (name for name in skeleton.origins if skeleton.in_head(name) or name.startswith(embeddings)):
-                if (spec := self.specs.get(stored := skeleton.origins[name][0].name)) is not None:
+            for name in (name for name in lazy.origins if lazy.in_head(name) or name.startswith(embeddings)):
+                if (spec := self.specs.get(stored := lazy.origins[name][0].name)) is not None:
                     self.specs[stored] = Spec((tokens, *spec.shape[1:]), spec.dtype)
         write_json(self.location.folder / "config.json", self.config)
 
@@ -206,10 +206,10 @@ class Merged(Source):
 
     def _untie_if_parted(self) -> None:
         """An adapter may change the embeddings and the head in different ways, and then they can share no tensor."""
-        skeleton = self._skeleton
-        for head, embedding in skeleton.model.all_tied_weights_keys.items():
-            if skeleton.in_head(head) and (self._owner(head) or self._owner(embedding)):
-                stored = skeleton.origins[embedding][0].name
+        lazy = self._lazy
+        for head, embedding in lazy.model.all_tied_weights_keys.items():
+            if lazy.in_head(head) and (self._owner(head) or self._owner(embedding)):
+                stored = lazy.origins[embedding][0].name
                 self.specs[head], self._parameter_of[head] = self.specs[stored], head
                 if self.same(head, stored):
                     del self.specs[head], self._parameter_of[head]
@@ -221,7 +221,7 @@ class Merged(Source):
     @torch.no_grad()
     def _merge(self, parameter: str) -> Tensors:
         """The tensors that the source has for one parameter."""
-        skeleton, path = self._skeleton, self._owner(parameter)
+        lazy, path = self._lazy, self._owner(parameter)
         if path is None:  # a head that is parted from its embeddings
             return {parameter: self._of_base(parameter)}
         adapted, filled = self._adapted[path], {}
@@ -237,16 +237,16 @@ class Merged(Source):
                 module.merge()
                 module = module.get_base_layer()
         values = module.get_parameter(parameter.removeprefix(f"{path}.")).detach()
-        if values.shape != (wanted := skeleton.model.get_parameter(parameter).shape):
+        if values.shape != (wanted := lazy.model.get_parameter(parameter).shape):
             raise BitpressError(f"The adapter's {parameter} is {list(values.shape)}, not {list(wanted)}. Check --base.")
-        if (origin := skeleton.origins[parameter][0]).part is None:
+        if (origin := lazy.origins[parameter][0]).part is None:
             return {origin.name: values, parameter: values}
-        return revert_weight_conversion(skeleton.model, {parameter: values})
+        return revert_weight_conversion(lazy.model, {parameter: values})
 
     def _of_base(self, parameter: str) -> Tensor:
-        origins = self._skeleton.origins[parameter]
+        origins = self._lazy.origins[parameter]
         tensors = self.base.read(origin.name for origin in origins)
-        return tensors[origins[0].name] if origins[0].part is None else self._skeleton.converted(parameter, tensors)
+        return tensors[origins[0].name] if origins[0].part is None else self._lazy.converted(parameter, tensors)
 
 
 def _is_blank(values: Tensor) -> bool:

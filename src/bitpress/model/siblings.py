@@ -26,7 +26,7 @@ def fused_name(name: str) -> str:
 
 
 def kind_of(name: str) -> str:
-    """The same for the engine's matrix that holds this linear in every layer and expert."""
+    """A name for the engine's matrix that holds this linear, which is the same in every layer and expert."""
     return re.sub(r"\.\d+\.", ".", matrix_name(name))
 
 
@@ -40,6 +40,6 @@ def expert_number(name: str) -> int | None:
 
 
 def in_any_expert(name: str) -> str:
-    """The same name for the same part of every expert."""
+    """The name with `*` in place of the expert's number."""
     found = _EXPERT.fullmatch(name)
     return f"{found[1]}.*.{found[3]}" if found else name

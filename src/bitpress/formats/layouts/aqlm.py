@@ -3,17 +3,15 @@
 import torch
 from torch import Tensor
 
+from ...config.schemes import Scheme, make_scheme
 from ...grids import CodebookGrid, Quantized
-from ...schemes import Scheme, make_scheme
 from ..base import Contents, Format, Json, Parts, Unreadable, first_reason
 
 _FAST_ON_CUDA = {(1, 16, 8), (1, 16, 16), (2, 8, 8), (1, 8, 8)}  # books, bits, group size
 
 
 class Aqlm(Format):
-    name = "aqlm"
     readers = ("transformers with aqlm",)
-    quant_methods = (name,)
     marker = "codebooks"
     holds = ("aqlm-KxB",)
     scale_dtypes = (None,)

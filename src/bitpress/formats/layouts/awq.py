@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ...config.schemes import Scheme
 from ...grids import WHOLE, IntGrid, Quantized
 from ...kernels.reference import unpack
-from ...schemes import Scheme
 from ..base import Contents, Format, Json, Parts, Unreadable, auto_round_settings
 from ..packing import pack_columns
 
@@ -13,9 +13,7 @@ _ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs in each word, from its lowest n
 
 
 class Awq(Format):
-    name = "awq"
     readers = ("vLLM", "SGLang", "transformers with GPTQModel")
-    quant_methods = (name,)
     marker = "qweight"
     holds = ("w4a16",)
     scale_dtypes = (torch.float16,)

@@ -6,10 +6,10 @@ import re
 import torch
 from torch import Tensor
 
+from ...config.schemes import Scheme
 from ...grids import Nf4Grid, Quantized
-from ...grids.levels import Listed
+from ...grids.levels import TableLevels
 from ...grids.normal import NF4, RUN, scale_codes, scale_levels
-from ...schemes import Scheme
 from ..base import Contents, Format, Json, Parts, Unreadable
 from ..packing import split_nibbles, symmetric
 
@@ -18,9 +18,7 @@ _STATE_BYTES = 200  # padded with spaces, as every size is fixed before any numb
 
 
 class BitsAndBytes(Format):
-    name = "bitsandbytes"
     readers = ("transformers", "vLLM with vllm-bnb-plugin", "SGLang")
-    quant_methods = (name,)
     marker = "weight.absmax"
     holds = ("nf4",)
     scale_dtypes = (torch.float32,)
@@ -28,7 +26,7 @@ class BitsAndBytes(Format):
     optional = ("weight.nested_absmax", "weight.nested_quant_map", _STATE, _STATE.replace("nf4", "fp4"))
 
     def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
-        assert weight.frame is not None
+        assert weight.outer_scales is not None
         state = {
             "quant_type": "nf4",
             "blocksize": scheme.grid.group_size,
@@ -36,14 +34,14 @@ class BitsAndBytes(Format):
             "shape": list(weight.codes.shape),
             "nested_blocksize": RUN,
             "nested_dtype": "float32",
-            "nested_offset": weight.frame[0, 0, 1].item(),
+            "nested_offset": weight.outer_scales[0, 0, 1].item(),
         }
         pairs = weight.codes.contiguous().view(torch.int16)
         return {
             "weight": (pairs >> 8).add_(pairs, alpha=16).to(torch.uint8).view(-1, 1),  # the first value high
-            "weight.absmax": scale_codes(weight.scales, weight.frame).byte().flatten(),
+            "weight.absmax": scale_codes(weight.scales, weight.outer_scales).byte().flatten(),
             "weight.quant_map": torch.tensor(NF4.constants),
-            "weight.nested_absmax": weight.frame[..., 0].flatten()[::RUN],
+            "weight.nested_absmax": weight.outer_scales[..., 0].flatten()[::RUN],
             "weight.nested_quant_map": scale_levels(weight.codes.device),
             _STATE: torch.tensor(list(json.dumps(state).ljust(_STATE_BYTES).encode()), dtype=torch.uint8),
         }
@@ -55,14 +53,14 @@ class BitsAndBytes(Format):
             return symmetric(codes, parts["weight.absmax"].view(len(codes), -1), scheme)
         shares = parts["weight.nested_quant_map"][parts["weight.absmax"].int()].view(len(codes), -1)
         ranges = parts["weight.nested_absmax"].repeat_interleave(RUN)[: shares.numel()].view_as(shares)
-        frame = torch.stack([ranges, torch.full_like(ranges, state["nested_offset"])], 2)
-        return symmetric(codes, shares * ranges + frame[..., 1], scheme, frame=frame)
+        outer = torch.stack([ranges, torch.full_like(ranges, state["nested_offset"])], 2)
+        return symmetric(codes, shares * ranges + outer[..., 1], scheme, outer_scales=outer)
 
     def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
         state = _state(parts)
         if state["shape"][1] % state["blocksize"] or state.get("nested_blocksize", RUN) != RUN:
             raise Unreadable("blocks that cross from one row to the next")
-        return Scheme("nf4", Nf4Grid(state["blocksize"], Listed(tuple(parts["weight.quant_map"].tolist()))))
+        return Scheme("nf4", Nf4Grid(state["blocksize"], TableLevels(tuple(parts["weight.quant_map"].tolist()))))
 
     def declared(self, config: Json, name: str) -> Json | None:
         left = config.get("llm_int8_skip_modules") or ()

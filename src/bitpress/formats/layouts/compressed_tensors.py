@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ...config.schemes import Scheme, make_scheme, name_of
 from ...grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nvfp4Grid, Quantized
 from ...kernels.reference import unpack
 from ...model.siblings import fused_name, is_expert
-from ...schemes import Scheme, make_scheme, name_of
 from ..base import Contents, Format, Json, Parts, Unreadable
 from ..packing import (
     distinct_scales,
@@ -22,34 +22,26 @@ from ..packing import (
     unpack_rows,
 )
 
-_PACKED = "pack-quantized"
-_LAYOUTS = {
-    "w8a8": "int-quantized",
-    "fp8": "float-quantized",
-    "fp8-block": "float-quantized",
-    "nvfp4": "nvfp4-pack-quantized",
-    "mxfp4": "mxfp4-pack-quantized",
-}
+_PACKED, _INT8, _FP8 = "pack-quantized", "int-quantized", "float-quantized"
+_LAYOUTS = {Fp8Grid: _FP8, Nvfp4Grid: "nvfp4-pack-quantized", Mxfp4Grid: "mxfp4-pack-quantized"}
 
 
 class CompressedTensors(Format):
-    name = "compressed-tensors"
     readers = ("vLLM", "SGLang", "transformers", "TensorRT-LLM")
-    quant_methods = (name,)
     marker = "weight_scale"
-    holds = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8", *_LAYOUTS)
+    holds = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8", "w8a8", "fp8", "fp8-block", "nvfp4", "mxfp4")
     mixes_schemes = rounds_scales_to_fp8 = True
     lists_head = True
     optional = ("weight_g_idx",)
     kv_scales = ("k_scale", "v_scale")
 
     def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
-        unknown = "group" if scheme.name in ("w8a8", "fp8") else "tensor"
+        unknown = "group" if _layout(scheme) in (_INT8, _FP8) and scheme.grid.height <= 1 else "tensor"
         return f"a scale per {unknown}; use --weight-scales channel" if scheme.weight_scales == unknown else None
 
     def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
         parts, bits = {"weight_scale": distinct_scales(weight).to(scheme.scale_dtype)}, scheme.grid.levels.bits
-        if scheme.name == "w8a8":
+        if _layout(scheme) == _INT8:
             parts["weight"] = flip_sign(weight.codes, 8).view(torch.int8)
         elif isinstance(scheme.grid, Fp8Grid):
             parts["weight"] = weight.codes.view(torch.float8_e4m3fn)
@@ -60,12 +52,12 @@ class CompressedTensors(Format):
         else:
             parts["weight_packed"] = pair_nibbles(weight.codes)
 
-        if scheme.name == "mxfp4":
+        if isinstance(scheme.grid, Mxfp4Grid):
             parts["weight_scale"] = (weight.scales.log2().round() + 127).byte()
-        if scheme.name == "nvfp4":  # its global scales divide
-            assert weight.frame is not None
-            parts["weight_global_scale"] = 1 / weight.frame[0, 0]
-            parts["weight_scale"] = (weight.scales / weight.frame[0, 0]).to(torch.float8_e4m3fn)
+        if isinstance(scheme.grid, Nvfp4Grid):  # here its global scales are divisors
+            assert weight.outer_scales is not None
+            parts["weight_global_scale"] = 1 / weight.outer_scales[0, 0]
+            parts["weight_scale"] = (weight.scales / weight.outer_scales[0, 0]).to(torch.float8_e4m3fn)
             if weight.input_scale is not None:
                 parts["input_global_scale"] = 1 / weight.input_scale[None]
         elif weight.input_scale is not None:
@@ -79,19 +71,19 @@ class CompressedTensors(Format):
         scales, bits, more = parts["weight_scale"], scheme.grid.levels.bits, {}
         if "weight" in parts:
             codes = parts["weight"].view(torch.uint8)
-            codes = flip_sign(codes, 8) if scheme.name == "w8a8" else codes
+            codes = flip_sign(codes, 8) if _layout(scheme) == _INT8 else codes
         elif isinstance(scheme.grid, IntGrid):
             codes = unpack_rows(parts["weight_packed"], bits, int(parts["weight_shape"][1]))
         else:
             codes = split_nibbles(parts["weight_packed"])
 
-        if scheme.name == "mxfp4":
+        if isinstance(scheme.grid, Mxfp4Grid):
             scales = (scales.view(torch.uint8).float() - 127).exp2()
-        if scheme.name == "nvfp4":
+        if isinstance(scheme.grid, Nvfp4Grid):
             unit = 1 / parts["weight_global_scale"].float()
-            scales, more = scales.float() * unit, {"frame": unit.expand(*scales.shape, 1)}
+            scales, more = scales.float() * unit, {"outer_scales": unit.expand(*scales.shape, 1)}
         if scheme.static:
-            stored = 1 / parts["input_global_scale"] if scheme.name == "nvfp4" else parts["input_scale"]
+            stored = 1 / parts["input_global_scale"] if isinstance(scheme.grid, Nvfp4Grid) else parts["input_scale"]
             more["input_scale"] = stored.float().reshape(())
         weight = symmetric(codes, scales, scheme, **more)
         if scheme.asymmetric:
@@ -132,11 +124,10 @@ class CompressedTensors(Format):
         grid = _grid(group["weights"])
         inputs = _grid(group["input_activations"]) if group.get("input_activations") else None
         found = name_of(grid, inputs)
-        if found not in self.holds or ("weight" in parts) != (found in ("w8a8", "fp8", "fp8-block")):
+        if found is None or ("weight" in parts) != (_layout(Scheme(found, grid, inputs)) in (_INT8, _FP8)):
             raise Unreadable("a mix of weight and activation types that is none of bitpress's schemes")
         if group.get("output_activations") or config.get("transform_config") or config.get("sparsity_config"):
             raise Unreadable("quantized outputs, transforms or sparsity")
-        assert found is not None
         return Scheme(found, grid, inputs)
 
     def declared(self, config: Json, name: str) -> Json | None:
@@ -145,10 +136,14 @@ class CompressedTensors(Format):
         return {} if not ignored and any(target == "Linear" or _matches(target, name) for target in targets) else None
 
 
+def _layout(scheme: Scheme) -> str:
+    return _INT8 if isinstance(scheme.activations, IntGrid) else _LAYOUTS.get(type(scheme.grid), _PACKED)
+
+
 def _group(scheme: Scheme, targets: list[str]) -> Json:
     return {
         "targets": targets,
-        "format": _LAYOUTS.get(scheme.name, _PACKED),
+        "format": _layout(scheme),
         "weights": _arguments(scheme.grid, of_weights=True),
         "input_activations": scheme.activations and _arguments(scheme.activations, of_weights=False),
     }

@@ -7,17 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...config.schemes import Scheme
 from ...grids import WHOLE, IntGrid, Quantized
 from ...kernels.reference import unpack
-from ...schemes import Scheme
 from ..base import Contents, Format, Json, Parts, Unreadable, auto_round_settings
 from ..packing import pack_columns, pack_rows, unpack_rows
 
 
 class Gptq(Format):
-    name = "gptq"
     readers = ("vLLM", "SGLang", "transformers with GPTQModel")
-    quant_methods = (name,)
     marker = "qweight"
     holds = ("w2a16", "w3a16", "w4a16", "w8a16")
     scale_dtypes = (torch.float16,)

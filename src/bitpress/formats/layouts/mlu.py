@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...config.schemes import Scheme, make_scheme
 from ...grids import WHOLE, Quantized
-from ...schemes import Scheme, make_scheme
 from ..base import Contents, Format, Json, Parts, Unreadable, first_reason
 from ..packing import flip_sign, pair_nibbles, split_nibbles, symmetric
 
 
 class Mlu(Format):
-    name = "mlu"
     readers = ("vllm-mlu",)
     quant_methods = ("smoothquant", "weightonly")
     marker = "qweight"
@@ -26,14 +25,14 @@ class Mlu(Format):
         return {"weight_scales": "channel"}
 
     def has_input_factor(self, scheme: Scheme) -> bool:
-        return scheme.name == "w8a8"
+        return scheme.activations is not None
 
     def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
         return first_reason(
             (scheme.asymmetric, "zero points; leave out --asymmetric"),
             (scheme.signed_scales, "negative scales; leave out --signed-scales"),
             (scheme.weight_scales == "group" and not scheme.activations, "groups; use --weight-scales channel"),
-            (scheme.name == "w4a16" and shape[1] % 2, "an odd input width"),
+            (scheme.bits == 4 and shape[1] % 2, "an odd input width"),
         )
 
     def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -84,9 +83,9 @@ class Mlu(Format):
         }
 
     def summary(self, weight: Quantized) -> list[float] | None:
-        if weight.input_peak is None:
+        if weight.input_amax is None:
             return None
-        largest, step = weight.scales.max().item(), weight.input_peak.item() / 127
+        largest, step = weight.scales.max().item(), weight.input_amax.item() / 127
         return [largest, step, largest / step if step else 0.0]
 
     def files(self, contents: Contents, summaries: Mapping[str, Any]) -> dict[str, Json]:

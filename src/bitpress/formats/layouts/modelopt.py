@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...grids import Quantized
+from ...config.schemes import Scheme, make_scheme
+from ...grids import Fp8Grid, IntGrid, Nvfp4Grid, Quantized
 from ...grids.levels import E4M3
 from ...model.siblings import fused_name
-from ...schemes import Scheme, make_scheme
 from ..base import Contents, Format, Json, Parts, Unreadable, first_reason
 from ..packing import flip_sign, pair_nibbles, split_nibbles, symmetric
 
@@ -19,9 +19,7 @@ _PRODUCER = {"name": "modelopt", "version": "0.49.0"}  # the layout's version: l
 
 
 class ModelOpt(Format):
-    name = "modelopt"
     readers = ("TensorRT-LLM", "vLLM", "SGLang")
-    quant_methods = (name,)
     marker = "weight_scale"
     holds = tuple(_ALGORITHMS)
     scale_dtypes = (torch.float32,)
@@ -32,14 +30,14 @@ class ModelOpt(Format):
         return {"activations": "static"}
 
     def has_input_factor(self, scheme: Scheme) -> bool:
-        return scheme.name == "w4a8"
+        return isinstance(scheme.grid, IntGrid)
 
     def objection(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
-        scales = "tensor" if scheme.name == "fp8" else "group"
+        scales = "tensor" if isinstance(scheme.grid, Fp8Grid) else "group"
         return first_reason(
             (not scheme.static, "activations with no static scale; use --activations static"),
             (scheme.weight_scales != scales, f"a scale per {scheme.weight_scales}; use --weight-scales {scales}"),
-            (scheme.name == "w4a8" and shape[0] % 2, "an odd output width; --skip them"),
+            (isinstance(scheme.grid, IntGrid) and shape[0] % 2, "an odd output width; --skip them"),
         )
 
     def overall_objection(self, contents: Contents) -> str | None:
@@ -48,11 +46,11 @@ class ModelOpt(Format):
     def encode(self, weight: Quantized, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
         assert weight.input_scale is not None
         parts = {"input_scale": weight.input_scale}
-        if scheme.name == "fp8":
+        if isinstance(scheme.grid, Fp8Grid):
             return parts | {"weight": weight.codes.view(torch.float8_e4m3fn), "weight_scale": weight.scales[0, 0]}
-        if scheme.name == "nvfp4":
-            assert weight.frame is not None
-            unit = weight.frame[0, 0, 0]
+        if isinstance(scheme.grid, Nvfp4Grid):
+            assert weight.outer_scales is not None
+            unit = weight.outer_scales[0, 0, 0]
             scales = (weight.scales / unit).to(torch.float8_e4m3fn)
             return parts | {"weight": pair_nibbles(weight.codes), "weight_scale": scales, "weight_scale_2": unit}
         assert weight.input_factor is not None
@@ -60,8 +58,8 @@ class ModelOpt(Format):
         return parts | {
             "weight": signed[::2] | signed[1::2] << 4,
             "weight_scale": weight.scales,
-            # No factor of the weight: the kernel divides by it to reach FP8's range, and multiplies the result by it.
-            "weight_scale_2": 8 * weight.scales.max() / E4M3.reach,
+            # This cancels out: the kernel divides by it to reach FP8's range, and multiplies the result by it.
+            "weight_scale_2": 8 * weight.scales.max() / E4M3.largest,
             "pre_quant_scale": weight.input_factor.to(dtype),
         }
 
@@ -73,12 +71,12 @@ class ModelOpt(Format):
 
     def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
         stored, scales, more = parts["weight"], parts["weight_scale"], {"input_scale": parts["input_scale"].reshape(())}
-        if scheme.name == "fp8":
+        if isinstance(scheme.grid, Fp8Grid):
             return symmetric(stored.view(torch.uint8), scales, scheme, **more)
-        if scheme.name == "nvfp4":
+        if isinstance(scheme.grid, Nvfp4Grid):
             unit = parts["weight_scale_2"]
-            frame = unit.expand(*scales.shape, 1)
-            return symmetric(split_nibbles(stored), scales.float() * unit, scheme, frame=frame, **more)
+            outer = unit.expand(*scales.shape, 1)
+            return symmetric(split_nibbles(stored), scales.float() * unit, scheme, outer_scales=outer, **more)
         codes = flip_sign(split_nibbles(stored.T.contiguous()), 4).T
         factor = parts["pre_quant_scale"].float() if "pre_quant_scale" in parts else None
         return symmetric(codes, scales, scheme, input_factor=factor, **more)
@@ -89,18 +87,15 @@ class ModelOpt(Format):
         algorithm = (layers.get(name) or layers.get(fused_name(name)) or config)["quant_algo"]
         if (found := schemes.get(algorithm)) is None:
             raise Unreadable(f"the algorithm {algorithm}")
-        size = parts["weight"].shape[1] // parts["weight_scale"].shape[1] if found == "w4a8" else None
+        size = parts["weight"].shape[1] // parts["weight_scale"].shape[1] if algorithm == "W4A8_AWQ" else None
         return make_scheme(found, method="rtn", activations="static", group_size=size)
 
     def declared(self, config: Json, name: str) -> Json | None:
         left = config.get("ignore") or config.get("exclude_modules") or ()
         if any(fnmatchcase(name, glob) for glob in left):
             return None
-        return (
-            {"group_size": config["group_size"]}
-            if config["quant_algo"] == "W4A8_AWQ" and "group_size" in config
-            else {}
-        )
+        grouped = config["quant_algo"] == "W4A8_AWQ" and "group_size" in config
+        return {"group_size": config["group_size"]} if grouped else {}
 
     def config(self, contents: Contents) -> Json:
         details = self._details(contents)
@@ -119,6 +114,6 @@ class ModelOpt(Format):
             "kv_cache_quant_algo": "FP8" if contents.kv_cache else None,
             "exclude_modules": contents.left_and_fused,
         }
-        if scheme.name == "w4a8":
+        if isinstance(scheme.grid, IntGrid):
             details |= {"has_zero_point": False, "pre_quant_scale": True}  # type: ignore[dict-item]
-        return details if scheme.name == "fp8" else details | {"group_size": scheme.grid.group_size}
+        return details if isinstance(scheme.grid, Fp8Grid) else details | {"group_size": scheme.grid.group_size}

@@ -3,17 +3,15 @@
 import torch
 from torch import Tensor
 
+from ...config.schemes import Scheme, make_scheme
 from ...grids import Quantized
 from ...model.siblings import is_expert
-from ...schemes import Scheme, make_scheme
 from ..base import Contents, Format, Json, Parts, first_reason
 from ..packing import distinct_scales, flip_sign, pair_nibbles, split_nibbles, symmetric
 
 
 class W4afp8(Format):
-    name = "w4afp8"
     readers = ("SGLang", "vLLM")
-    quant_methods = (name,)
     marker = "weight_scale_inv"
     holds = ("w4a8",)
     scale_dtypes = (torch.float32, torch.bfloat16)
@@ -22,17 +20,19 @@ class W4afp8(Format):
     skips = False  # SGLang reads no list of exceptions, and would cast a skipped linear to FP8 with no scale
 
     def defaults(self, scheme: str) -> Json:
-        return {"activations": "static", "group_size": 128} if scheme == "w4a8" else {}
+        return {"activations": "static", "group_size": 128} if scheme in self.holds else {}
 
     def for_dense(self) -> str:
         return "fp8-block"
 
     def overall_objection(self, contents: Contents) -> str | None:
         def is_right(scheme: Scheme, expert: bool) -> bool:
-            wanted = ("w4a8", True) if expert else ("fp8-block", False)
-            return (scheme.name, scheme.static) == wanted and scheme.grid.group_size == 128 and bool(scheme.activations)
+            wanted = self._scheme(of_expert=expert)
+            alike = (scheme.bits, scheme.grid.group_size, scheme.grid.height) == (wanted.bits, 128, wanted.grid.height)
+            return alike and scheme.activations == wanted.activations
 
-        right = all(is_right(scheme, is_expert(name)) for name, scheme in contents.schemes.items())
+        kinds = {(scheme, is_expert(name)) for name, scheme in contents.schemes.items()}
+        right = all(is_right(*kind) for kind in kinds)
         return first_reason(
             (not contents.of_experts, "a model with no routed experts"),
             (not right, "anything but experts in w4a8 (groups of 128, static activations) and the rest in fp8-block"),
@@ -47,14 +47,17 @@ class W4afp8(Format):
 
     def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
         stored, scales = parts["weight"], parts["weight_scale_inv"]
-        if scheme.name == "fp8-block":
+        if not scheme.static:
             return symmetric(stored.view(torch.uint8), scales, scheme)
         input_scale = parts.get("input_scale", torch.ones(())).float().reshape(())
         return symmetric(flip_sign(split_nibbles(stored), 4), scales, scheme, input_scale=input_scale)
 
     def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
-        scheme = "w4a8" if parts["weight"].dtype == torch.int8 else "fp8-block"
-        return make_scheme(scheme, method="rtn", **self.defaults(scheme))
+        return self._scheme(of_expert=parts["weight"].dtype == torch.int8)
+
+    def _scheme(self, *, of_expert: bool) -> Scheme:
+        name = self.holds[0] if of_expert else self.for_dense()
+        return make_scheme(name, method="rtn", **self.defaults(name))
 
     def config(self, contents: Contents) -> Json:
         return {

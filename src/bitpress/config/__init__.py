@@ -1,0 +1,1 @@
+"""What a user can ask for: the options, and the table of schemes."""

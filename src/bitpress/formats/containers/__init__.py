@@ -1,0 +1,1 @@
+"""The files that hold an output's tensors. A format names its `container`."""

@@ -1,0 +1,96 @@
+"""Measures how far the quantized stream is from the source, at a block's first linear and at its residual linear.
+
+The linears between the two would each cost a further run of both models, and gain next to nothing from it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from torch import Tensor
+
+from ...distributed.pooling import pool
+from ...distributed.shard import BlockShard
+from ...kernels import kernels_for
+from ...methods.observers import InputObserver, Needs
+from ...model.forward import Forward, StopBlock, hidden_states
+from ...model.interception import MatmulInterceptor
+from ...model.linears import Linear, Slot
+from ...planning.schedule import Schedule
+from ..collect import as_rows, require_finite, row_length
+from .correction import Correction
+
+Measured = tuple[InputObserver, Correction | None]
+"""The Hessian of the quantized stream's input, and the correction if any text reached the linear."""
+_Seen = tuple[Forward, Tensor, Tensor | None]
+"""A batch, a linear's input in it, and the error."""
+
+
+class QuantizedBlock:
+    """A loaded block with the weights solved so far. `pairs` has the quantized stream's batch for a source's."""
+
+    def __init__(self, schedule: Schedule, shard: BlockShard, pairs: Mapping[Forward, Forward]) -> None:
+        self._schedule, self._shard, self._lazy, self._pairs = schedule, shard, shard.lazy, pairs
+        self._rounded: dict[str, Tensor] = {}
+
+    def adopt(self, linear: Linear, weight: Tensor) -> None:
+        if not linear.rearranged:
+            linear.write_copy(self._rounded, self._lazy.model, weight)
+
+    def input_error(self, first: Linear) -> Measured:
+        """To be called before the source's batches advance."""
+        seen: list[Tensor] = []
+
+        def stop(rows: Tensor) -> None:
+            seen.append(rows)
+            raise StopBlock
+
+        def each_pair(interceptor: MatmulInterceptor) -> Iterator[_Seen]:
+            for source, quantized in self._pairs.items():
+                seen.clear()
+                for batch in (quantized, source):
+                    with suppress(StopBlock):
+                        batch.run_block(self._shard.block, interceptor, last=False)
+                if seen:  # some linears read no text
+                    yield quantized, seen[0], seen[1] - seen[0]
+
+        return self._summed(first, each_pair(self._interceptor(first, stop)), of_input=True)
+
+    def output_error(
+        self,
+        residual: Linear,
+        gains: Tensor,
+        wanted: Mapping[Forward, Callable[[], Tensor]],
+        report: Callable[[float], None],
+    ) -> Measured:
+        """To be called once all other linears are adopted. `wanted` is what the source's block gave."""
+        seen: list[Tensor] = []
+
+        def each_pair(interceptor: MatmulInterceptor) -> Iterator[_Seen]:
+            for source, quantized in self._pairs.items():
+                output = hidden_states(quantized.run_block(self._shard.block, interceptor, last=False)).flatten(0, -2)
+                while seen:
+                    whole = len(rows := seen.pop()) == len(output)
+                    yield quantized, rows, (wanted[source]().reshape_as(output) - output) * gains if whole else None
+                report(1 / len(self._pairs))
+
+        return self._summed(residual, each_pair(self._interceptor(residual, seen.append)), of_input=False)
+
+    def _summed(self, linear: Linear, seen: Iterable[_Seen], *, of_input: bool) -> Measured:
+        device, ranks, (outputs, inputs) = self._shard.device, self._shard.ranks, linear.shape
+        observer, measured = InputObserver(inputs, device, Needs()), False
+        total = observer.error_sample.new_zeros(inputs if of_input else outputs, inputs)
+        for batch, rows, error in seen:
+            observer.add_moments(rows, row_length(linear, rows, batch))
+            if error is not None:
+                total, measured = total.add_(kernels_for(device).cross(error, rows)), True
+        pool(observer, ranks)
+        require_finite(self._lazy, linear, bool(ranks.all_reduce(total).sum().isfinite()) and observer.is_finite())
+        return observer, Correction(total, of_input) if any(ranks.all_gather(measured)) else None
+
+    def _interceptor(self, linear: Linear, tell: Callable[[Tensor], None]) -> MatmulInterceptor:
+        def observe(slot: Slot, x: Tensor) -> None:
+            if slot == linear.slot:
+                tell(as_rows(x, self._lazy.in_bf16).clone())
+
+        linears, integers = self._schedule.linears(self._shard.index), self._schedule.integers
+        return MatmulInterceptor(self._lazy.model, linears, observe, self._rounded, self._lazy.in_bf16, integers)

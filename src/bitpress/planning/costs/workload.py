@@ -1,0 +1,140 @@
+"""A pass as sizes: the matrices of each layer, and the tokens that go through them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...calibration import Calibration
+from ...config.schemes import Scheme
+from ...model.lazy import LazyModel
+from ...model.linears import Linear
+from ...model.siblings import in_any_expert, matrix_name
+from ..schedule import Schedule
+
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k", "top_k")
+
+
+class Matrix(NamedTuple):
+    """Linears that read one input, as many times over as there are experts."""
+
+    outputs: int
+    inputs: int
+    copies: int
+    share: float
+    """The share of the tokens that each copy gets."""
+    schemes: tuple[Scheme, ...]
+    """One for each output that quantizes it."""
+    owned: bool = False
+    """Whether these are a rank's own experts, which get the tokens of all ranks."""
+
+    @property
+    def size(self) -> int:
+        return self.outputs * self.inputs
+
+
+class Layer(NamedTuple):
+    """Equal for layers of one kind."""
+
+    matrices: tuple[Matrix, ...]
+    weights: int
+    """All that it loads."""
+    converted: bool
+    """Whether loading makes a copy."""
+
+
+class Rows(NamedTuple):
+    tokens: int
+    pairs: int
+    """The pairs of a query and a key that attention scores."""
+    longest: int
+    lengths: int
+    """How many different ones there are."""
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> "Rows":
+        return cls(sum(lengths), sum(n * n // 2 for n in lengths), max(lengths, default=0), len(set(lengths)))
+
+    def batches(self, most_tokens: int) -> int:
+        return max(self.lengths, -(-self.tokens // max(most_tokens, self.longest)))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The first rank's share of a pass."""
+
+    schedule: Schedule
+    layers: list[Layer]
+    rows: Rows
+    sink_rows: Rows
+    held: Rows
+    hidden: int
+    heads: int
+    eager: bool
+    """Whether attention holds all its scores at once."""
+    window: int
+    """The width of sliding or chunked attention, or zero. A longer row needs a mask."""
+    vocabulary: int
+    largest_copy: int
+    """The bytes of the largest tensor that is not quantized."""
+    copied: int
+    stored: int
+    """Bytes per weight, in the source."""
+    working: int
+    """The same, once loaded."""
+
+    @property
+    def has_experts(self) -> bool:
+        return any(matrix.copies > 1 for layer in self.layers for matrix in layer.matrices)
+
+
+def measure_workload(
+    schedule: Schedule, linears: Sequence[Linear], calibration: Calibration, generated: int = 0
+) -> Workload:
+    """`linears` are all of the model's, and `generated` is the number of tokens that each row will grow by."""
+    lazy, ranks, calibrates = schedule.lazy, schedule.ranks.size, schedule.calibrates
+    blocks: list[dict[str, list[Linear]]] = [{} for _ in lazy.blocks]
+    for linear in linears:
+        blocks[linear.block].setdefault(in_any_expert(matrix_name(linear.name)), []).append(linear)
+    rows = [len(row.ids) + generated for row in calibration.rows if calibrates]
+    held = calibration.held.rows if calibration.held and schedule.judged_models else []
+    copies = [lazy.source.specs[name].nbytes for plan in schedule.plans for name in plan.copies]
+    return Workload(
+        schedule,
+        [_layer(schedule, index, fused) for index, fused in enumerate(blocks)],
+        Rows.of(sorted(rows, reverse=True)[::ranks]),
+        Rows.of([1] * len(calibration.sink_tokens(lazy)[::ranks]) * calibrates),
+        Rows.of([len(row) for row in held[::ranks]]),
+        hidden=lazy.setting("hidden_size") or lazy.model.get_input_embeddings().weight.shape[1],
+        heads=lazy.heads[0],
+        eager=lazy.model.config.get_text_config()._attn_implementation == "eager",
+        window=_window(lazy),
+        vocabulary=lazy.vocabulary,
+        largest_copy=max(copies, default=0),
+        copied=sum(copies),
+        stored=lazy.source.dtype.itemsize,
+        working=lazy.dtype.itemsize,
+    )
+
+
+def _window(lazy: LazyModel) -> int:
+    kinds = set(getattr(lazy.model.config.get_text_config(), "layer_types", None) or ["sliding_attention"])
+    local = any("sliding" in kind or "chunked" in kind for kind in kinds)
+    return lazy.setting("sliding_window", "attention_chunk_size") * local
+
+
+def _layer(schedule: Schedule, index: int, fused: Mapping[str, list[Linear]]) -> Layer:
+    lazy, shard, matrices, elsewhere = schedule.lazy, schedule.shard(index), [], 0
+    for linears in fused.values():
+        first, copies = linears[0], 1 + max(linear.number or 0 for linear in linears)
+        share = min(1, (lazy.setting(*_EXPERTS_PER_TOKEN) or 2) / copies)
+        schemes = tuple(plan.schemes[first] for plan in schedule.plans if first in plan.schemes)
+        matrix = Matrix(sum(linear.shape[0] for linear in linears) // copies, first.shape[1], copies, share, schemes)
+        if shard.owns(first):
+            own = len({linear.number for linear in linears if shard.owns(linear)})
+            matrix = matrix._replace(copies=own, share=share * schedule.ranks.size, owned=True)
+            elsewhere += (copies - own) * matrix.size
+        matrices.append(matrix)
+    origins = [lazy.origins[name][0] for name in lazy.parameters(index)]
+    converted = lazy.dtype != lazy.source.dtype or any(origin.part is not None for origin in origins)
+    weights = sum(lazy.source.specs[name].numel for name in lazy.sources(index)) - elsewhere
+    return Layer(tuple(matrices), weights, converted)

@@ -1,0 +1,43 @@
+"""From a source and its recipes to plans, and from those and the calibration data to the work of each pass."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..calibration import Calibration
+from ..checkpoint.source import Source
+from ..config.options import Options
+from ..distributed.ranks import Ranks
+from ..model.lazy import open_model, stored_dtype
+from ..model.linears import find_linears
+from ..runtime.progress import Progress
+from .choosing import choose
+from .costs.workload import Workload, measure_workload
+from .engines import Serving
+from .fitting import Fitting
+from .plan import Plan
+from .recipe import Recipe
+from .schedule import schedule
+
+
+class Planner:
+    def __init__(self, source: Source, options: Options, recipes: Sequence[Recipe], device: torch.device) -> None:
+        self._options, self._dtype, self._device = options, stored_dtype(source, options), device
+        self.lazy = open_model(source, options, device, any(recipe.needs_data for recipe in recipes))
+        self._found = find_linears(self.lazy)
+        self.fitting = Fitting(self.lazy, self._found, self._dtype)
+
+    def plan(self, recipe: Recipe, progress: Progress) -> Plan:
+        picked = self.fitting.pick(recipe, Serving.of(recipe.options))
+        plan = choose(self.lazy, self._found, picked, self._dtype, progress)
+        if plan.format.name != recipe.format.name:
+            progress.note(f"Using --format {plan.format.name}, which the engine reads.")
+        if caveat := plan.format.caveat(plan.contents):
+            progress.warn(caveat)
+        if self._options.per_expert_smoothing and plan.smooths and not plan.contents.of_experts:
+            progress.warn("--per-expert-smoothing has no effect: no experts are quantized.")
+        return plan
+
+    def passes(self, plans: Sequence[Plan], calibration: Calibration, ranks: Ranks) -> list[Workload]:
+        schedules = schedule(self.lazy, plans, self._device, ranks, calibration.held is not None)
+        return [measure_workload(one, self._found[0], calibration, self._options.generate) for one in schedules]

@@ -1,0 +1,174 @@
+"""From options and a TOML recipe to the scheme of each kind of linear, and back to a recipe that repeats the run."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import torch
+
+from ..config.options import Options, StrPath, expanded, texts
+from ..config.scheme_table import SCHEMES, family
+from ..config.schemes import Scheme, make_scheme
+from ..errors import OptionError, listing
+from ..formats import FORMATS, Format, holding
+
+FILE = "recipe.toml"
+MOST_BYTES = 2**20
+GROUP_SIZES = (128, 64, 32)
+
+PER_LAYER = ("method", "group_size", "weight_scales", "activations", "asymmetric", "signed_scales")
+_GRAIN = {"group_size", "weight_scales"}  # two ways to say one thing, so whichever is said later replaces both
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    globs: tuple[str, ...]
+    scheme: Scheme
+    sized: bool
+    """Whether the group size was given, rather than left to the widths of the model."""
+
+    def settings(self) -> dict[str, Any]:
+        """A group size that was not given stays open, since giving one makes an error of linears that do not fit."""
+        return self.scheme.settings() | ({} if self.sized else {"group_size": None})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is asked of one output."""
+
+    options: Options
+    format: Format
+    main: Rule
+    layers: Sequence[Rule]
+    """Exceptions. The first that matches a linear wins."""
+    tables: Sequence[dict[str, Any]] = ()
+    """The `[[layers]]` as they were written."""
+    largest_group: int = GROUP_SIZES[0]
+    """The largest group size to choose, where the user gave none."""
+    first_release: bool = False
+    """Whether it carries on with a run of bitpress 0.1, and so keeps that release's defaults."""
+
+    def changed(self, **changes: Any) -> "Recipe":
+        """The recipe with other options. A new scheme goes without those that were meant for the old one."""
+        options = _for_scheme(self.options, changes.pop("scheme", self.options.schemes[0]), **changes)
+        return _recipe(options, self.tables, self.first_release)
+
+    def in_first_release(self) -> "Recipe":
+        return _recipe(self.options, self.tables, first_release=True)
+
+    @property
+    def needs_data(self) -> bool:
+        return self.options.kv_cache is not None or any(rule.scheme.needs_data for rule in (self.main, *self.layers))
+
+    def settings(self) -> dict[str, Any]:
+        """All that shapes the output but the data, as JSON values and with the defaults filled in."""
+        settings = self.options.settings() | self.main.settings() | {"format": self.format.name}
+        return settings | {"layers": [{"match": list(rule.globs), **rule.settings()} for rule in self.layers]}
+
+
+def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
+    """The run's options, and a recipe for each scheme. What is `given` outranks the file that it names."""
+    stored = _read(given["recipe"]) if given.get("recipe") is not None else {}
+    layers = stored.pop("layers", [])
+    if given.keys() & _GRAIN:
+        stored = {key: value for key, value in stored.items() if key not in _GRAIN}
+    options = Options(**stored | dict(given))
+    each = [options] if len(options.schemes) == 1 else [_for_scheme(options, name) for name in options.schemes]
+    return options, [_recipe(own, layers) for own in each]
+
+
+def _recipe(options: Options, tables: Sequence[dict[str, Any]], first_release: bool = False) -> Recipe:
+    format = _format(options, options.schemes[0])
+    # Options about smoothing ask for it, where the default has none.
+    smoothed = first_release or options.alpha is not None or options.per_expert_smoothing
+    layers = [_layer_rule(options, format, table, smoothed) for table in tables]
+    return Recipe(options, format, _rule(options, format, (), smoothed), layers, tables, first_release=first_release)
+
+
+def write(folder: Path, recipe: Recipe, data: Sequence[str]) -> None:
+    def given(settings: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if value not in (None, [])}
+
+    settings = recipe.settings()
+    values = given(settings | {"layers": list(map(given, settings["layers"])), "data": list(data)})
+    heading = f"# bitpress quantize MODEL OUT --recipe {FILE}\n"
+    (folder / FILE).write_text(heading + tomli_w.dumps(values), "utf-8", "replace")
+
+
+def _read(path: StrPath) -> dict[str, Any]:
+    try:
+        if expanded(path).stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES:,} bytes")
+        values = tomllib.loads(expanded(path).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise OptionError(f"--recipe {path} cannot be read as TOML in UTF-8: {error}.") from None
+    # A recipe may come with somebody else's model, so it has no say in what runs or is overwritten here.
+    values = _known(values, [*Options().settings(), "data", "layers"], f"--recipe {path}")
+    if "data" in values:  # as paths, so that a name with no file behind it is never taken for text to calibrate on
+        values["data"] = [Path(name) for name in texts("data", values["data"])]
+    layers = values.get("layers", [])
+    if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
+        raise OptionError(f"--recipe {path}: write each exception as a table under [[layers]].")
+    keys = ["match", "scheme", *PER_LAYER]
+    return values | {"layers": [_known(layer, keys, f"[[layers]] in {path}") for layer in layers]}
+
+
+def _known(values: dict[str, Any], keys: Sequence[str], where: str) -> dict[str, Any]:
+    """Keys may be spelled as flags are."""
+    values = {key.lower().replace("-", "_"): value for key, value in values.items()}
+    if unknown := [key for key in values if key not in keys]:
+        raise OptionError(f"{where} has no place for {listing(unknown)}. It takes {', '.join(keys)}.")
+    return values
+
+
+def _format(options: Options, scheme: str) -> Format:
+    chosen = FORMATS[options.format or holding(scheme)[0]]
+    if family(scheme) not in chosen.holds:
+        raise OptionError(
+            f"--format {chosen.name} holds {', '.join(chosen.holds)}, not {scheme}. "
+            f"Change --scheme, or use --format {' or '.join(holding(scheme))}."
+        )
+    return chosen(options.mlu_qzeros, options.alpha)
+
+
+def _for_scheme(options: Options, scheme: str, **own: Any) -> Options:
+    """The options for one scheme, less those that suit only others."""
+    defaults, takes = Options(), SCHEMES[scheme].takes if scheme in SCHEMES else ()
+    foreign = [name for name in PER_LAYER if name not in takes and options.schemes != (scheme,)]
+    if own.keys() & _GRAIN:
+        foreign += _GRAIN
+    changes: dict[str, Any] = {name: getattr(defaults, name) for name in foreign} | own
+    return replace(options, scheme=scheme, **changes)
+
+
+def _layer_rule(options: Options, format: Format, layer: dict[str, Any], smoothed: bool) -> Rule:
+    own = dict(layer)
+    match, scheme = own.pop("match", None), own.pop("scheme", options.schemes[0])
+    globs = [match] if isinstance(match, str) else match
+    if not (globs and isinstance(globs, list) and all(isinstance(glob, str) for glob in globs)):
+        raise OptionError("Each [[layers]] table of the recipe needs a glob or a list of them: match = '*.down_proj'.")
+    if not isinstance(scheme, str):
+        raise OptionError(f"The scheme for {globs[0]!r} in the recipe must be one name.")
+    return _rule(_for_scheme(options, scheme, **own), format, tuple(globs), smoothed)
+
+
+def _rule(options: Options, format: Format, globs: tuple[str, ...], smoothed: bool) -> Rule:
+    (name,) = options.schemes
+    chosen = {key: value for key in PER_LAYER if (value := getattr(options, key)) is not None}
+    defaults = format.defaults(name)
+    if chosen.keys() & _GRAIN:
+        defaults = {key: value for key, value in defaults.items() if key not in _GRAIN}
+    settings = defaults | chosen
+    return Rule(globs, make_scheme(name, smoothed=smoothed, **settings), "group_size" in settings)
+
+
+def scale_dtype(format: Format, asked: str, model: torch.dtype) -> torch.dtype:
+    if asked == "auto":
+        return format.scale_dtypes[0] or model
+    if getattr(torch, asked) not in (able := [dtype or model for dtype in format.scale_dtypes]):
+        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in able)
+        raise OptionError(f"--format {format.name} stores its scales in {names}. Leave out --scale-dtype.")
+    return getattr(torch, asked)

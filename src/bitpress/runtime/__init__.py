@@ -1,0 +1,1 @@
+"""What any command needs of the machine and the terminal: devices, the heap and progress."""

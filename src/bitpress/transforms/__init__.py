@@ -1,0 +1,1 @@
+"""Changes to a block that leave its output as it is, and make its weights easier to quantize."""
