@@ -10,6 +10,7 @@ from ..runtime.devices import fast_float
 
 QUERIES = 64  # per step: the scores stay in cache, and little is computed above the diagonal
 LONGEST = 4096  # each step has a shape of its own, and oneDNN keeps the code and the scratch memory of every shape
+LONGEST_IN_FLOAT32 = 1024  # beyond that the fused kernel is the faster, by up to a third
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, in_bf16: bool = False, **kwargs: Any) -> Tensor:
@@ -18,7 +19,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, in_bf16: bo
     dtype = torch.bfloat16 if in_bf16 else value.dtype
     suited = value.is_cpu and (in_bf16 or dtype == fast_float(value.device)) and query.dim() == 4
     suited &= not any(x.requires_grad for x in (query, key, value))  # a gradient would keep all the scores
-    suited = suited and QUERIES < query.shape[2] == key.shape[2] <= LONGEST and key.shape[1] == value.shape[1]
+    longest = LONGEST_IN_FLOAT32 if dtype == torch.float32 else LONGEST
+    suited = suited and QUERIES < query.shape[2] == key.shape[2] <= longest and key.shape[1] == value.shape[1]
     if not (plain and suited):
         return scaled_dot_product_attention(query, key, value, *args, **kwargs)
 
