@@ -1,4 +1,4 @@
-"""Draws docs/error-against-time.svg from the table in docs/benchmarks.md. It needs matplotlib."""
+"""Draws docs/error-against-time.svg from the first table in docs/benchmarks.md. It needs matplotlib."""
 
 from pathlib import Path
 from statistics import fmean
@@ -7,17 +7,17 @@ from matplotlib import pyplot
 
 DOCS = Path(__file__).parents[1] / "docs"
 # How each row of the table begins, and its label.
-PEERS = {name: name for name in ("llm-compressor GPTQ", "llm-compressor AWQ", "AutoRound")}
-OURS = {"`--effort fast`": "--effort fast", "default (`awq+gptq`)": "default", "`--method awq`": "--method awq"}
+PEERS = {"llm-compressor GPTQ": "llm-compressor GPTQ"}
+OURS = {"`--effort fast`": "--effort fast", "default (`gptq`)": "default"}
 
 
 def main() -> None:
     rows = [
-        [cell.strip() for cell in line.split("|")[2:]] for line in (DOCS / "benchmarks.md").read_text().splitlines()
+        [cell.strip() for cell in line.split("|")[1:]] for line in (DOCS / "benchmarks.md").read_text().splitlines()
     ]
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
     figure, axes = pyplot.subplots(figsize=(7, 3.2), layout="constrained")
-    for jobs, name, colour, marker in ((OURS, "bitpress", "#1565c0", "o"), (PEERS, "peers", "#757575", "s")):
+    for jobs, name, colour, marker in ((OURS, "bitpress", "#1565c0", "o"), (PEERS, "peer", "#757575", "s")):
         points = []
         for job, label in jobs.items():
             _, seconds, _, _, wiki, chat, *_ = next(row for row in rows if row and row[0].startswith(job))
@@ -25,7 +25,7 @@ def main() -> None:
             axes.annotate(label, points[-1], (0, 7), textcoords="offset points", ha="center", color=colour)
         axes.scatter(*zip(*points, strict=True), color=colour, marker=marker, label=name)
     axes.set(
-        xscale="log", xlim=(5, 3000), ylim=(0, 0.31), xlabel="Seconds on two CPU cores", ylabel="KL from the source"
+        xscale="log", xlim=(10, 1000), ylim=(0, 0.18), xlabel="Seconds on two CPU cores", ylabel="KL from the source"
     )
     axes.set_title("SmolLM2-135M at 4 bits: lower and further left is better", loc="left", size=10)
     axes.xaxis.set_major_formatter("{x:,.0f}")
