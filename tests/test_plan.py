@@ -70,7 +70,7 @@ def test_w4a8_splits_by_expert_but_not_by_tensor(large):
     assert (code, forecast["format"], fit["tp_sizes"], fit["remedies"][0]) == (1, "modelopt", [1, 2, 4], "--ep 8")
     assert "experts.0.down_proj split 8 ways, which leaves 192" in fit["reason"]
     for remedy in fit["remedies"][:2]:
-        code, forecast = command(f"--tp 8 {remedy}")
+        code, forecast = command(remedy if "--tp" in remedy else f"--tp 8 {remedy}")
         assert (code, forecast["loads"], len(forecast["obstacles"])) == (0, None, 1)  # its loader was not run
 
 
