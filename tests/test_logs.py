@@ -1,6 +1,7 @@
 """Logs and data sets as servers and trainers write them give the tokens of the same conversations as `messages`."""
 
 import bz2
+import csv
 import gzip
 import json
 import lzma
@@ -159,6 +160,12 @@ ROWS = [{"messages": [{"role": "user", "content": f'Row {n}, "über"'}], "respon
 def test_a_shape_gives_the_tokens_of_its_messages(draw, tmp_path, odd, clean):
     found = draw(jsonl(tmp_path / "log.jsonl", [odd]), TEMPLATE)
     assert (found.texts, found.notes) == (draw([clean], TEMPLATE).texts, [])
+
+
+def test_a_table_may_hold_requests_and_responses(draw, tmp_path):
+    with (path := tmp_path / "bodies.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["request_body", "response_body"], [json.dumps(REQUEST), json.dumps(RESPONSE)]])
+    assert draw(path, TEMPLATE).ids == draw([CHAT], TEMPLATE).ids
 
 
 def test_what_is_not_read_is_named(draw):
