@@ -7,7 +7,6 @@ import torch
 import transformers
 from families import CASES, save_family
 from loader_checks import Family, with_transformers
-from readers import PAIRS
 from tiny import logits, quantization_config, read_tensors, relative_error, save_model, token_rows
 
 import bitpress
@@ -18,22 +17,19 @@ FAMILIES = (
     "llama gpt_neox gpt2 falcon phi3 mixtral qwen2_moe qwen3_moe granitemoe glm4_moe deepseek_v3 gpt_oss llama4_text "
     "qwen2_5_vl qwen3_vl_moe"
 ).split()
-# Skipped linears, mixed schemes and the like take a third of the time, so only these get them here.
-WITH_VARIANTS = ("llama", "gpt2", "qwen3_moe", "granitemoe", "gpt_oss")
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_transformers_is_right_or_says_what_to_do(kind, tmp_path):
     family, read = Family(kind, tmp_path), {}
-    for case in CASES if kind in WITH_VARIANTS else (case for case in CASES if case in PAIRS):
+    for case in CASES:
         if found := with_transformers(family, case):
             reader, plan = found
             read.setdefault(reader, set()).update(engines.features(plan.format.name, plan.contents))
     for reader in ("transformers", "transformers with aqlm"):
         recorded = engines.CHECKED[reader]
         claimed = {*recorded["tried"]} - {*recorded["untried"].get(family.name, recorded["tried"])}
-        unread = claimed ^ read.get(reader, set())
-        assert not unread if kind in WITH_VARIANTS else unread <= claimed
+        assert read.get(reader, set()) == claimed
 
 
 def test_a_class_that_nobody_tried_is_not_checked(tmp_path, run):
