@@ -57,18 +57,54 @@ def test_kernel_finds_the_best_candidate(target, shape, grid):
     assert torch.equal(found.cpu(), reference.best_candidate(values, weights, scales, zeros, grid.levels))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "groups", "candidates"),
+    [((1, 32, 64), 2, 3), ((2, 24, 20), 3, 2), ((1, 128, 5), 1, 4), ((1, 140, 3), 1, 1)],
+)
 @pytest.mark.parametrize("levels", LEVELS)
-def test_kernel_sweeps(target, shape, levels):
+def test_kernel_sweeps(target, shape, groups, candidates, levels):
     kernels, device = target
     batch, inputs, outputs = shape
-    weight, feed = torch.randn(shape), 0.1 * torch.randn(batch, inputs, inputs)
-    scale = (0.2 + torch.rand(batch, outputs)) * torch.randn(batch, outputs).sign()
-    arguments = weight, weight + 0.1 * torch.randn(shape), feed, scale, torch.randint(1, 15, scale.shape).float()
-    codes, error = kernels.sweep(*on(device, *arguments), levels)
-    wanted_codes, wanted_error = reference.sweep(*arguments, levels)
-    assert torch.equal(codes.cpu(), wanted_codes)
-    torch.testing.assert_close(error.cpu(), wanted_error)
+    weight, feed, tried = (
+        torch.randn(shape),
+        0.1 * torch.randn(batch, inputs, inputs),
+        (batch, groups, candidates, outputs),
+    )
+    scales, zeros = (0.2 + torch.rand(tried)) * torch.randn(tried).sign(), torch.randint(1, 15, tried).float()
+    arguments = weight, weight + 0.1 * torch.randn(shape), feed, torch.rand(batch, inputs), scales, zeros
+    codes, error, best = on("cpu", *kernels.sweep(*on(device, *arguments), levels))
+    wanted_codes, wanted_error, wanted_best = reference.sweep(*arguments, levels)
+    assert torch.equal(best, wanted_best)
+    assert torch.equal(codes, wanted_codes)
+    torch.testing.assert_close(error, wanted_error)
+
+
+@pytest.mark.parametrize("width", [24, 150])
+def test_kernel_sums_each_group_apart(target, width):
+    kernels, device = target
+    sizes = [70, 0, 1, 300]
+    rows = torch.randn(sum(sizes), width).half()  # Triton's interpreter multiplies no bfloat16
+    sums = on(device, torch.ones(4, width, width), *(torch.ones(4, width) for _ in range(3)))
+    kernels.add_moments(*sums[:2], rows.to(device), sizes)
+    kernels.add_ranges(*sums[2:], rows.to(device), sizes)
+    for own, hessian, *found in zip(rows.float().split(sizes), *on("cpu", *sums), strict=True):
+        torch.testing.assert_close(hessian.triu(), (1 + own.T @ own).triu(), rtol=0, atol=0.005 * len(own))
+        wanted = 1 + own.sum(0), torch.cat([own.abs(), torch.ones(1, width)]).amax(0), 1 + own.abs().sum(0)
+        torch.testing.assert_close(found, wanted, rtol=0.004, atol=0.001 * len(own))
+
+
+@pytest.mark.skipif(INTERPRETED, reason="not a Triton kernel")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_kernel_multiplies_each_group_by_its_own_and_adds_them_up(target, dtype, transposed):
+    kernels, device = target
+    owners, places = torch.tensor([0] * 9 + [2] + [3] * 30), torch.randint(20, (40,))
+    rows, weights = torch.randn(40, 32).to(dtype), torch.randn(5, 32, 32).to(dtype)
+    weights, found = weights.mT if transposed else weights, torch.zeros(20, 32, device=device)
+    products = kernels.grouped_product(*on(device, rows, weights), [9, 0, 1, 30, 0])
+    kernels.add_rows(found, places.to(device), products.float())
+    wanted = torch.nn.functional.one_hot(places, 20).T.float() @ (rows[:, None].float() @ weights[owners].float())[:, 0]
+    torch.testing.assert_close(found.cpu(), wanted, rtol=0.01, atol=0.1)
 
 
 @pytest.mark.parametrize(("codes", "size", "parts"), [(256, 8, 1), (256, 16, 16), (8, 8, 8), (16384, 8, 2)])
@@ -115,7 +151,7 @@ def test_kernel_sums_moments_despite_huge_tokens_and_channels(target, tokens, dt
     rows[0, :7], rows[:, 9] = 30000, 0
     rows = rows.to(dtype)
     hessian, total = on(device, torch.zeros(400, 400), torch.zeros(400))
-    kernels.add_moments(hessian, total, rows.to(device))
+    kernels.add_moments(hessian[None], total[None], rows.to(device), [tokens])
     wanted = rows.double().T @ rows.double()
     size = wanted.diag().sqrt().clamp_min(1e-9)
     assert ((hessian.cpu() - wanted).triu() / size / size[:, None]).abs().max() < 0.005
@@ -136,7 +172,7 @@ def test_kernel_measures_and_encodes_rows(target, dtype, levels):
     codes = kernels.encode(*on(device, rows, scales, zeros), levels)
     assert torch.equal(codes.cpu(), reference.encode(rows, scales, zeros, levels))
     found = on(device, torch.ones(96), torch.ones(96))
-    kernels.add_ranges(*found, rows.to(device))
+    kernels.add_ranges(*(x[None] for x in found), rows.to(device), [300])
     wanted = rows.float().abs().amax(0), 1 + rows.float().abs().sum(0)
     torch.testing.assert_close(on("cpu", *found), wanted, rtol=0.004, atol=0)
 
@@ -158,7 +194,7 @@ def test_triton_in_its_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_kernel_"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert "40 passed" in done.stdout
+    assert "46 passed" in done.stdout
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -166,7 +202,7 @@ def test_triton_compiles(capability, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from bitpress.kernels import cuda
+    from bitpress.kernels import cuda, cuda_moments
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     jobs = [
@@ -175,9 +211,11 @@ def test_triton_compiles(capability, tmp_path, monkeypatch):
             for kind in (1, 4, 16)
         ),
         *(
-            (cuda.sweep_kernel, ["*u8", *["*fp32"] * 7, "i32"], [kind, 128, 128, cuda.SWEEP_OUTPUTS])
-            for kind in (1, 4, 16)
+            (cuda.sweep_kernel, ["*u8", "*fp32", "*i64", *["*fp32"] * 7, "i32"], [*sizes, cuda.SWEEP_OUTPUTS])
+            for sizes in [(1, 1024, 8, 56, 128, 128), (4, 1024, 64, 12, 16, 16), (16, 576, 9, 12, 64, 64)]
         ),
+        (cuda_moments.hessian_kernel, ["*fp32", "*bf16", "*i32", "i32"], [*cuda_moments.HESSIAN_TILE]),
+        (cuda_moments.columns_kernel, ["*fp32", "*fp32", "*bf16", "*i32", "i32"], [True, *cuda_moments.COLUMNS_TILE]),
         *(
             (cuda.nearest_vectors_kernel, ["*i64", *["*fp32"] * 3, "i32"], [run, 8, *cuda.VECTOR_TILE])
             for run in (16, 4096)

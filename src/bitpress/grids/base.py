@@ -54,12 +54,16 @@ class Grid:
         return inputs if self.group_size == WHOLE else self.group_size
 
     def outer_scales(self, amax: Tensor, tensor_amax: Tensor) -> Tensor:
-        """`[out, group, any]`, from the largest magnitude in each group and that in the matrix and its siblings."""
+        """`[..., out, group, any]`, from the largest magnitude in each group and that in the matrix and its siblings.
+
+        `amax` is `[..., out, group]`, and `tensor_amax` broadcasts against it.
+        """
         if self.height == WHOLE:
             shared = tensor_amax.expand_as(amax)
         else:
-            tiles = torch.stack([strip.amax(0) for strip in amax.split(self.height)])
-            shared = tiles.repeat_interleave(self.height, 0)[: len(amax)]
+            outputs = amax.shape[-2]
+            tiles = torch.nn.functional.pad(amax, (0, 0, 0, -outputs % self.height)).unflatten(-2, (-1, self.height))
+            shared = tiles.amax(-2, keepdim=True).expand_as(tiles).flatten(-3, -2)[..., :outputs, :]
         return storable(shared / self.levels.largest)[..., None]
 
     def tensor_scale(self, amax: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class Nvfp4Grid(Grid):
 
     def outer_scales(self, amax: Tensor, tensor_amax: Tensor) -> Tensor:
         # Some formats store the unit and some its reciprocal. A power of two is exact in both.
-        return _power_of_two_above(tensor_amax / (E2M1.largest * E4M3.largest)).expand(*amax.shape, 1)
+        return _power_of_two_above(tensor_amax / (E2M1.largest * E4M3.largest)).expand_as(amax)[..., None]
 
     def snap(self, scales: Tensor, outer: Tensor | None) -> Tensor:
         assert outer is not None

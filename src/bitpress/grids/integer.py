@@ -68,9 +68,9 @@ class Fp8ScaledIntGrid(IntGrid):
         return True
 
     def outer_scales(self, amax: Tensor, tensor_amax: Tensor) -> Tensor:
-        largest = amax.amax(1, keepdim=True)
+        largest = amax.amax(-1, keepdim=True)
         unit = storable(self.PINNED * largest / self.levels.largest) / E4M3.largest
-        return torch.stack([unit.expand_as(amax), torch.where(amax == largest, E4M3.largest, self.LEAST)], 2)
+        return torch.stack([unit.expand_as(amax), torch.where(amax == largest, E4M3.largest, self.LEAST)], -1)
 
     def snap(self, scales: Tensor, outer: Tensor | None) -> Tensor:
         assert outer is not None

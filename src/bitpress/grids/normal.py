@@ -38,10 +38,12 @@ class Nf4Grid(Grid):
         return self.table
 
     def outer_scales(self, amax: Tensor, tensor_amax: Tensor) -> Tensor:
-        mean = amax.mean(1).cpu().double().mean().float().to(amax.device)  # not every device has float64
-        runs = torch.nn.functional.pad((amax - mean).abs().flatten(), (0, -amax.numel() % RUN)).view(-1, RUN)
-        ranges = runs.amax(1, keepdim=True).clamp_min(1e-30).expand_as(runs).flatten()[: amax.numel()]
-        return torch.stack([ranges.view_as(amax), mean.expand_as(amax)]).movedim(0, 2)
+        exact = torch.float32 if amax.is_mps else torch.float64  # so that no order of summing shows
+        mean = amax.mean(-1, keepdim=True).mean(-2, keepdim=True, dtype=exact).float()
+        spread = (amax - mean).abs().flatten(-2)
+        runs = torch.nn.functional.pad(spread, (0, -spread.shape[-1] % RUN)).unflatten(-1, (-1, RUN))
+        ranges = runs.amax(-1, keepdim=True).clamp_min(1e-30).expand_as(runs).flatten(-2)[..., : spread.shape[-1]]
+        return torch.stack([ranges.reshape(amax.shape), mean.expand_as(amax)]).movedim(0, -1)
 
     def snap(self, scales: Tensor, outer: Tensor | None) -> Tensor:
         assert outer is not None

@@ -13,12 +13,12 @@ from numba.extending import overload
 from torch import Tensor
 
 from ..grids.levels import Levels
-from ..runtime.devices import cpu_has_fast_int8, cpu_has_fast_int16
+from ..runtime.devices import CPU, batch_tokens, cpu_has_fast_int8, cpu_has_fast_int16
 from . import int16, reference
 from .cpu_codebooks import beam_search as beam_search
 from .cpu_codebooks import nearest_vectors as nearest_vectors
 from .cpu_codebooks import sum_by_code as sum_by_code
-from .jit import MATH, TILE, Array, array, halves_of, inline, kernel, widen
+from .jit import MATH, TILE, Array, array, halves_of, inline, kernel, task_body, widen
 
 Constants = tuple[np.float32, ...]
 
@@ -26,17 +26,21 @@ ROWS_PER_TASK = 128
 # Tokens with more than this many times the median squared norm would leave no int8 resolution for the others.
 HUGE = 16
 
+grouped_product, add_rows = reference.grouped_product, reference.add_rows
 
+
+@reference.each_group
 def add_moments(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
     """Multiplies in integers with a step for each channel, which is faster and as good for the solver."""
     large = len(rows) >= ROWS_PER_TASK and len(hessian) >= 16
-    if large and cpu_has_fast_int8():
-        _add_moments_in_int8(hessian, total, rows)
-    elif large and cpu_has_fast_int16():
-        total += rows.sum(0, dtype=torch.float32)
-        int16.add_hessian(hessian, rows)
-    else:
-        reference.add_moments(hessian, total, rows)
+    for part in rows.tensor_split(-(-len(rows) // batch_tokens(CPU))):
+        if large and cpu_has_fast_int8():
+            _add_moments_in_int8(hessian, total, part)
+        elif large and cpu_has_fast_int16():
+            total += part.sum(0, dtype=torch.float32)
+            int16.add_hessian(hessian, part)
+        else:
+            reference.add_own_moments(hessian, total, part)
 
 
 def cross(left: Tensor, right: Tensor) -> Tensor:
@@ -60,13 +64,14 @@ def _add_moments_in_int8(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
         products = torch._int_mm(small[:, down].T, small[:, across])
         _add_scaled(hessian.numpy(), products.numpy(), step, down.start)
     if not ordinary.all():
-        reference.add_moments(hessian, total, rows[torch.from_numpy(~ordinary)])
+        reference.add_own_moments(hessian, total, rows[torch.from_numpy(~ordinary)])
 
 
-def add_ranges(amax: Tensor, sizes: Tensor, rows: Tensor) -> None:
+@reference.each_group
+def add_ranges(amax: Tensor, abs_sum: Tensor, rows: Tensor) -> None:
     found = _column_peaks_and_sums(halves_of(rows), np.ones(len(rows), np.bool_), True)
     amax.clamp_min_(torch.from_numpy(found[0].max(0)))
-    sizes += torch.from_numpy(found[1].sum(0))
+    abs_sum += torch.from_numpy(found[1].sum(0))
 
 
 def cholesky(matrices: Tensor) -> Tensor:
@@ -103,10 +108,10 @@ def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tenso
 
 
 def sweep(
-    weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, levels: Levels
-) -> tuple[Tensor, Tensor]:
-    codes, error = _sweep(*map(array, (weight, target, feed, scale, zero)), _constants(levels))
-    return torch.from_numpy(codes), torch.from_numpy(error)
+    weight: Tensor, target: Tensor, feed: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, levels: Levels
+) -> tuple[Tensor, Tensor, Tensor]:
+    codes, error, best = _sweep(*map(array, (weight, target, feed, weights, scales, zeros)), _constants(levels))
+    return torch.from_numpy(codes), torch.from_numpy(error), torch.from_numpy(best)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
@@ -240,6 +245,29 @@ def _encode(codes: Array, values: Array, scales: Array, zeros: Array, levels: Co
             codes[group, k] = np.int32(_nearest(value * inverse, zero, levels)[0])
 
 
+@task_body
+def _search(
+    best: Array, tile: Array, weights: Array, scales: Array, zeros: Array, first: int, levels: Constants
+) -> None:
+    """Fills `best [out]` for the outputs of `tile [in, TILE]`, which begin at `first`."""
+    count, lanes = min(TILE, len(best) - first), np.ones((4, TILE), np.float32)
+    inverse, zero, loss, least = 0, 1, 2, 3
+    for c in range(len(scales)):
+        steps, offsets, chosen = scales[c, first:], zeros[c, first:], best[first:]
+        for n in range(count):
+            lanes[inverse, n], lanes[zero, n], lanes[loss, n] = np.float32(1) / steps[n], offsets[n], 0
+        for k in range(len(tile) if len(scales) > 1 else 0):
+            importance = weights[k]
+            for n in range(TILE):
+                value = tile[k, n] * lanes[inverse, n]
+                miss = value - _nearest(value, lanes[zero, n], levels)[1]
+                lanes[loss, n] += importance * miss * miss
+        for n in range(count):
+            found = lanes[loss, n] * steps[n] * steps[n]
+            if c == 0 or found < lanes[least, n]:
+                lanes[least, n], chosen[n] = found, c
+
+
 @kernel
 def _best_candidate(values: Array, weights: Array, scales: Array, zeros: Array, levels: Constants) -> Array:
     batch, inputs, outputs = values.shape
@@ -247,59 +275,59 @@ def _best_candidate(values: Array, weights: Array, scales: Array, zeros: Array, 
     best = np.empty((batch, outputs), np.int64)
     for task in prange(batch * tiles):
         b, first = np.int64(task) // tiles, np.int64(task) % tiles * TILE
-        count = min(TILE, outputs - first)
         tile = np.zeros((inputs, TILE), np.float32)
         for k in range(inputs):
-            _copy(tile[k], values[b, k, first:], count)
-        lanes = np.ones((4, TILE), np.float32)
-        inverse, zero, loss, least = 0, 1, 2, 3
-        for c in range(scales.shape[1]):
-            for n in range(count):
-                lanes[inverse, n] = np.float32(1) / scales[b, c, first + n]
-                lanes[zero, n] = zeros[b, c, first + n]
-                lanes[loss, n] = 0
-            for k in range(inputs):
-                importance = weights[b, k]
-                for n in range(TILE):
-                    steps = tile[k, n] * lanes[inverse, n]
-                    miss = steps - _nearest(steps, lanes[zero, n], levels)[1]
-                    lanes[loss, n] += importance * miss * miss
-            for n in range(count):
-                found = lanes[loss, n] * scales[b, c, first + n] * scales[b, c, first + n]
-                if c == 0 or found < lanes[least, n]:
-                    lanes[least, n], best[b, first + n] = found, c
+            _copy(tile[k], values[b, k, first:], min(TILE, outputs - first))
+        _search(best[b], tile, weights[b], scales[b], zeros[b], first, levels)
     return best
+
+
+@inline
+def _feed(aim: Array, shares: Array, missed: Array, start: int, stop: int) -> None:
+    """Adds the errors of these inputs to `aim`, four at a time, or storing it would set the pace."""
+    for i in range(start, start + (stop - start) % 4):
+        for n in range(TILE):
+            aim[n] += shares[i] * missed[i, n]
+    for i in range(stop - 4, start - 1, -4):
+        p, q, r, s = shares[i], shares[i + 1], shares[i + 2], shares[i + 3]
+        for n in range(TILE):
+            aim[n] += p * missed[i, n] + q * missed[i + 1, n] + r * missed[i + 2, n] + s * missed[i + 3, n]
 
 
 @kernel
 def _sweep(
-    weight: Array, target: Array, feed: Array, scale: Array, zero: Array, levels: Constants
-) -> tuple[Array, Array]:
+    weight: Array, target: Array, feed: Array, weights: Array, scales: Array, zeros: Array, levels: Constants
+) -> tuple[Array, Array, Array]:
     batch, inputs, outputs = weight.shape
-    tiles = -(-outputs // TILE)
+    groups, tiles = scales.shape[1], -(-outputs // TILE)
+    size = inputs // groups
     codes, error = np.empty(weight.shape, np.uint8), np.empty(weight.shape, np.float32)
+    best = np.empty((batch, groups, outputs), np.int64)
     for task in prange(batch * tiles):
         b, first = np.int64(task) // tiles, np.int64(task) % tiles * TILE
         count = min(TILE, outputs - first)
-        missed, aim = np.zeros((inputs, TILE), np.float32), np.zeros(TILE, np.float32)
-        steps, offsets = scale[b, first:], zero[b, first:]
-        for j in range(inputs - 1, -1, -1):
-            _copy(aim, target[b, j, first:], count)
-            shares = feed[b, j]
-            for i in range(j + 1, j + 1 + (inputs - j - 1) % 4):
-                for n in range(TILE):
-                    aim[n] += shares[i] * missed[i, n]
-            for i in range(inputs - 4, j, -4):  # four at a time, or storing `aim` would set the pace
-                p, q, r, s = shares[i], shares[i + 1], shares[i + 2], shares[i + 3]
-                for n in range(TILE):
-                    aim[n] += p * missed[i, n] + q * missed[i + 1, n] + r * missed[i + 2, n] + s * missed[i + 3, n]
-            exact, chosen = weight[b, j, first:], codes[b, j, first:]
+        missed, aims = np.zeros((inputs, TILE), np.float32), np.zeros((size, TILE), np.float32)
+        aim, steps, offsets = np.zeros(TILE, np.float32), np.empty(TILE, np.float32), np.empty(TILE, np.float32)
+        for group in range(groups - 1, -1, -1):
+            start, stop = group * size, (group + 1) * size
+            for j in range(start, stop):
+                _copy(aim, target[b, j, first:], count)
+                _feed(aim, feed[b, j], missed, stop, inputs)
+                _copy(aims[j - start], aim, TILE)
+            _search(best[b, group], aims, weights[b, start:], scales[b, group], zeros[b, group], first, levels)
             for n in range(count):
-                code, value = _nearest(aim[n] / steps[n], offsets[n], levels)
-                chosen[n] = np.int32(code)
-                missed[j, n] = exact[n] - value * steps[n]
-            _copy(error[b, j, first:], missed[j], count)
-    return codes, error
+                taken = best[b, group, first + n]
+                steps[n], offsets[n] = scales[b, group, taken, first + n], zeros[b, group, taken, first + n]
+            for j in range(stop - 1, start - 1, -1):
+                _copy(aim, aims[j - start], TILE)
+                _feed(aim, feed[b, j], missed, j + 1, stop)
+                exact, chosen = weight[b, j, first:], codes[b, j, first:]
+                for n in range(count):
+                    code, value = _nearest(aim[n] / steps[n], offsets[n], levels)
+                    chosen[n] = np.int32(code)
+                    missed[j, n] = exact[n] - value * steps[n]
+                _copy(error[b, j, first:], missed[j], count)
+    return codes, error, best
 
 
 @kernel

@@ -1,5 +1,6 @@
 """The kernels of `reference` for CUDA, in Triton. None of them waits for the host."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -8,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..grids.levels import Levels
-from . import reference
+from . import cuda_moments, reference
 
 SEARCH_TILE = (32, 64)  # inputs, outputs
 SWEEP_OUTPUTS = 16  # narrow tiles: a sweep is a chain of dependent steps, so it needs many programs
@@ -16,18 +17,18 @@ PACK_COLUMNS = 512
 VECTOR_TILE = (64, 128)  # points, codes
 VECTOR_RUN = 4096  # codes for one program: a large book is shared out, to fill the device
 
-cross, add_ranges, cholesky = reference.cross, reference.add_ranges, reference.cholesky
+cross, add_rows, cholesky = reference.cross, reference.add_rows, reference.cholesky
 extremes, encode, sum_by_code = reference.extremes, reference.encode, reference.sum_by_code
+add_moments, add_ranges = cuda_moments.add_moments, cuda_moments.add_ranges
 
 
-def add_moments(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
-    """16-bit products on the tensor cores, summed in float32."""
-    if rows.dtype == torch.float32 or torch.cuda.get_device_capability(rows.device) < (8, 0):
-        reference.add_moments(hessian, total, rows)
-        return
-    total += rows.sum(0, dtype=torch.float32)
-    for down, across in reference.strips(len(hessian)):
-        hessian[down, across] += torch.mm(rows[:, down].T, rows[:, across], out_dtype=torch.float32)
+def grouped_product(rows: Tensor, weights: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Torch has one kernel for this on Hopper and later data-centre GPUs. Elsewhere it would wait for the sizes."""
+    native = rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+    if not native or rows.requires_grad or any(side % 8 for side in weights.shape[1:]) or len(sizes) >= 1024:
+        return reference.grouped_product(rows, weights, sizes)
+    ends = cuda_moments.bounds(sizes, rows.device)[1:]
+    return torch.nn.functional.grouped_mm(rows.contiguous(), weights, offs=ends)
 
 
 def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, levels: Levels) -> Tensor:
@@ -42,23 +43,20 @@ def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tenso
 
 
 def sweep(
-    weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, levels: Levels
-) -> tuple[Tensor, Tensor]:
+    weight: Tensor, target: Tensor, feed: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, levels: Levels
+) -> tuple[Tensor, Tensor, Tensor]:
     batch, inputs, outputs = weight.shape
+    _, groups, candidates, _ = scales.shape
     codes, error = weight.new_empty(weight.shape, dtype=torch.uint8), weight.new_empty(weight.shape)
-    tensors = (x.contiguous() for x in (weight, target, feed.mT, scale, zero, _constants(levels, codes.device)))
+    best = weight.new_empty(batch, groups, outputs, dtype=torch.int64)
+    given = weight, target, feed.mT, weights, scales, zeros, _constants(levels, codes.device)
+    step = min(inputs // groups, reference.WIDEST_SEARCH)
+    sizes = len(levels.constants), inputs, groups, candidates, step, max(16, triton.next_power_of_2(step))
     with torch.cuda.device_of(weight):
         sweep_kernel[triton.cdiv(outputs, SWEEP_OUTPUTS), batch](
-            codes,
-            error,
-            *tensors,
-            outputs,
-            len(levels.constants),
-            inputs,
-            triton.next_power_of_2(inputs),
-            SWEEP_OUTPUTS,
+            codes, error, best, *(x.contiguous() for x in given), outputs, *sizes, SWEEP_OUTPUTS
         )
-    return codes, error
+    return codes, error, best
 
 
 def beam_search(points: Tensor, codebooks: Tensor, beam: int) -> tuple[Tensor, Tensor]:
@@ -163,35 +161,62 @@ def best_candidate_kernel(
 def sweep_kernel(
     codes: tl.tensor,
     error: tl.tensor,
+    best: tl.tensor,
     weight: tl.tensor,
     target: tl.tensor,
     feed_transposed: tl.tensor,
+    weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     levels: tl.tensor,
     outputs: tl.tensor,
     KIND: tl.constexpr,
     INPUTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CANDIDATES: tl.constexpr,
+    STEP: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Holds the aims of one tile in registers, and adds each error to those still to be rounded."""
+    """Holds the aims of `STEP` inputs in registers, and adds each error to those of them that are still to come."""
     b = tl.program_id(1).to(tl.int64)
     n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    k = tl.arange(0, HEIGHT)
-    live = n < outputs
-    scale = tl.load(scales + b * outputs + n, live, 1.0)
-    zero = tl.load(zeros + b * outputs + n, live, 0.0)
-    inside = (k < INPUTS)[:, None] & live[None, :]
-    aims = tl.load(target + (b * INPUTS + k)[:, None] * outputs + n[None, :], inside, 0.0)
-    for step in range(INPUTS):
-        j = INPUTS - 1 - step
-        row = (b * INPUTS + j) * outputs + n
-        code, steps = _nearest(tl.sum(tl.where(k[:, None] == j, aims, 0.0), 0) / scale, zero, levels, KIND)
-        miss = tl.load(weight + row, live, 0.0) - steps * scale
-        tl.store(codes + row, code.to(tl.uint8), live)
-        tl.store(error + row, miss, live)
-        aims += tl.load(feed_transposed + (b * INPUTS + j) * INPUTS + k, k < j, 0.0)[:, None] * miss[None, :]
+    live, feed = n < outputs, feed_transposed + b * INPUTS * INPUTS
+    for start in range((INPUTS - 1) // STEP * STEP, -1, -STEP):
+        k = start + tl.arange(0, HEIGHT)
+        own = (k < start + STEP) & (k < INPUTS)
+        tile, inside = (b * INPUTS + k)[:, None] * outputs + n[None, :], own[:, None] & live[None, :]
+        aims = tl.load(target + tile, inside, 0.0)
+        for later in range(start + STEP, INPUTS, 32):
+            i = later + tl.arange(0, 32)
+            shares = tl.load(feed + i[None, :] * INPUTS + k[:, None], own[:, None] & (i < INPUTS)[None, :], 0.0)
+            rows = (b * INPUTS + i)[:, None] * outputs + n[None, :]
+            missed = tl.load(error + rows, (i < INPUTS)[:, None] & live[None, :], 0.0)
+            aims += tl.dot(shares, missed, input_precision="tf32x3")
+
+        group = b * GROUPS + start // (INPUTS // GROUPS)
+        importance = tl.load(weights + b * INPUTS + k, own, 0.0)[:, None]
+        least, chosen = tl.full([WIDTH], float("inf"), tl.float32), tl.zeros([WIDTH], tl.int32)
+        for c in range(CANDIDATES):
+            tried = tl.load(scales + (group * CANDIDATES + c) * outputs + n, live, 1.0)
+            offset = tl.load(zeros + (group * CANDIDATES + c) * outputs + n, live, 0.0)
+            values = aims * (1 / tried)[None, :]
+            off = values - _nearest(values, offset[None, :], levels, KIND)[1]
+            loss = tl.sum(importance * off * off, 0) * tried * tried
+            chosen, least = tl.where(loss < least, c, chosen), tl.minimum(loss, least)
+        tl.store(best + group * outputs + n, chosen.to(tl.int64), live)
+        scale = tl.load(scales + (group * CANDIDATES + chosen) * outputs + n, live, 1.0)
+        zero = tl.load(zeros + (group * CANDIDATES + chosen) * outputs + n, live, 0.0)
+
+        exact = tl.load(weight + tile, inside, 0.0)
+        for j in range(min(start + STEP, INPUTS) - 1, start, -1):
+            _, steps = _nearest(tl.sum(tl.where(k[:, None] == j, aims, 0.0), 0) / scale, zero, levels, KIND)
+            miss = tl.load(weight + (b * INPUTS + j) * outputs + n, live, 0.0) - steps * scale
+            aims += tl.load(feed + j * INPUTS + k, k < j, 0.0)[:, None] * miss[None, :]
+        code, value = _nearest(aims / scale[None, :], zero[None, :], levels, KIND)
+        tl.store(codes + tile, code.to(tl.uint8), inside)
+        tl.store(error + tile, exact - value * scale[None, :], inside)
+        tl.debug_barrier()  # other threads of this program read these errors next
 
 
 @triton.jit

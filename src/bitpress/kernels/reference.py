@@ -1,15 +1,18 @@
 """What each kernel computes, in plain torch. It also runs on devices that have no kernels of their own.
 
 The solver's weights come transposed, `[batch, in, out]`: outputs are independent, so they lie along the vector lanes.
+A *grouped* kernel takes the tokens of several experts one after another, `sizes` of each, with one matrix for each.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ..grids.levels import FloatLevels, IntLevels, Levels
 from ..runtime.devices import fast_float
+
+WIDEST_SEARCH = 128  # inputs in a group whose scale `sweep` can search
 
 
 def strips(width: int) -> Iterator[tuple[slice, slice]]:
@@ -19,12 +22,28 @@ def strips(width: int) -> Iterator[tuple[slice, slice]]:
         yield slice(start, start + height), slice(start, width)
 
 
-def add_moments(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
-    """Add `rowsᵀ rows` to the `strips` of `hessian [in, in]`, and the sum of `rows [token, in]` to `total [in]`."""
+def each_group(
+    add: Callable[[Tensor, Tensor, Tensor], None],
+) -> Callable[[Tensor, Tensor, Tensor, Sequence[int]], None]:
+    """Makes a grouped kernel of one that adds `rows` to two sums."""
+
+    def grouped(first: Tensor, second: Tensor, rows: Tensor, sizes: Sequence[int]) -> None:
+        for member, own in enumerate(rows.split(list(sizes))):
+            if len(own):
+                add(first[member], second[member], own)
+
+    return grouped
+
+
+def add_own_moments(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
+    """Add `rowsᵀ rows` to `hessian [in, in]`, if only above its diagonal and on it, and `rows` to `total [in]`."""
     rows = rows.float()
     total += rows.sum(0)
     for down, across in strips(len(hessian)):
         hessian[down, across].addmm_(rows[:, down].T, rows[:, across])
+
+
+add_moments = each_group(add_own_moments)
 
 
 def cross(left: Tensor, right: Tensor) -> Tensor:
@@ -33,11 +52,25 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
     return left.to(fast).T @ right.to(fast)
 
 
-def add_ranges(amax: Tensor, sizes: Tensor, rows: Tensor) -> None:
-    """Raise `amax [in]` to the largest magnitude in each column of `rows [token, in]`, and add them all to `sizes`."""
+@each_group
+def add_ranges(amax: Tensor, abs_sum: Tensor, rows: Tensor) -> None:
+    """Raise `amax [in]` to the largest magnitude in each column of `rows [token, in]`, and add them to `abs_sum`."""
     magnitudes = rows.abs()
     amax.clamp_min_(magnitudes.amax(0))
-    sizes += magnitudes.sum(0, dtype=torch.float32)
+    abs_sum += magnitudes.sum(0, dtype=torch.float32)
+
+
+def grouped_product(rows: Tensor, weights: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Each group of `rows [token, in]` times its own of `weights [group, in, out]`."""
+    return torch.cat([own @ weights[member] for member, own in enumerate(rows.split(list(sizes))) if len(own)])
+
+
+def add_rows(into: Tensor, places: Tensor, rows: Tensor) -> None:
+    """`into[places] += rows`, where a place may come several times. The order of adding is always the same."""
+    if into.is_cpu:
+        into.index_add_(0, places, rows)
+    else:
+        into.index_put_((places,), rows, accumulate=True)
 
 
 def cholesky(matrices: Tensor) -> Tensor:
@@ -72,20 +105,27 @@ def best_candidate(values: Tensor, weights: Tensor, scales: Tensor, zeros: Tenso
 
 
 def sweep(
-    weight: Tensor, target: Tensor, feed: Tensor, scale: Tensor, zero: Tensor, levels: Levels
-) -> tuple[Tensor, Tensor]:
+    weight: Tensor, target: Tensor, feed: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, levels: Levels
+) -> tuple[Tensor, Tensor, Tensor]:
     """Round the inputs of one block from last to first, each making up for the errors of those after it.
 
     Input `j` aims at `target[j] + Σ feed[j, i] * error[i]` over `i > j`, where `error = weight - rounded`.
-    `weight` and `target` are `[batch, in, out]`, `feed [batch, in, in]`, and `scale` and `zero` `[batch, out]`.
-    Returns the codes (uint8) and the errors.
+    `weight` and `target` are `[batch, in, out]`, and `feed [batch, in, in]`. `scales` and `zeros` are
+    `[batch, group, candidate, out]`, and a group takes the `best_candidate` for its aims when its turn comes.
+    Returns the codes (uint8), the errors, and the candidates taken, `[batch, group, out]`.
     """
     codes, error = torch.empty_like(weight, dtype=torch.uint8), torch.empty_like(weight)
-    for j in reversed(range(weight.shape[1])):
-        aim = target[:, j] + (feed[:, j, None, j + 1 :] @ error[:, j + 1 :])[:, 0]
-        codes[:, j], value = nearest(aim, scale, zero, levels)
-        error[:, j] = weight[:, j] - value
-    return codes, error
+    best, size = torch.empty_like(scales[:, :, 0], dtype=torch.int64), weight.shape[1] // scales.shape[1]
+    for group in reversed(range(scales.shape[1])):
+        start, stop, own = group * size, (group + 1) * size, (scales[:, group], zeros[:, group])
+        aims = target[:, start:stop] + feed[:, start:stop, stop:] @ error[:, stop:]
+        best[:, group] = best_candidate(aims, weights[:, start:stop], *own, levels)
+        scale, zero = (part.gather(1, best[:, group, None])[:, 0] for part in own)
+        for j in reversed(range(start, stop)):
+            aim = aims[:, j - start] + (feed[:, j, None, j + 1 : stop] @ error[:, j + 1 : stop])[:, 0]
+            codes[:, j], value = nearest(aim, scale, zero, levels)
+            error[:, j] = weight[:, j] - value
+    return codes, error, best
 
 
 def nearest(values: Tensor, scale: Tensor, zero: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,9 @@ from ..grids import CodebookGrid, Quantized, in_either_half, storable
 from ..grids.codebooks import add_vectors
 from ..kernels import kernels_for
 from ..runtime.devices import fast_float
-from .gptq import BLOCK, HessianFactor, backwards
+from .gptq import HessianFactor, backwards
 
+BLOCK = 128  # inputs whose errors reach the others in one product
 SAMPLE = 32  # vectors for each code, in k-means
 KMEANS_STEPS = 5
 SPREAD = 1.1  # a sweep's targets spread wider than the weights

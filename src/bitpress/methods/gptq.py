@@ -16,11 +16,11 @@ from torch import Tensor
 from ..grids import CodebookGrid, Grid, Quantized
 from ..grids.levels import Levels
 from ..kernels import kernels_for
-from ..kernels.reference import nearest
-from ..runtime.devices import fast_float
+from ..kernels.reference import WIDEST_SEARCH, nearest
+from ..runtime.devices import fast_float, sweep_inputs
 from .observers import Statistics
 
-BLOCK = 128  # inputs rounded by one kernel call
+STRIPS = 16  # that a Hessian is reordered in, each of which is copied
 OWN_SHRINKAGE, COMMON_SHRINKAGE = 0.2, 1.5  # of a channel's own variance, and of the median one
 MOST_SPREAD = 1e5  # the largest entry of the damped Hessian's diagonal, over the smallest
 
@@ -38,6 +38,9 @@ class HessianFactor:
     hessian: Tensor | None = None
     """`H` itself, damped and in that order. It is kept for codebooks only."""
 
+    def __getitem__(self, members: slice) -> "HessianFactor":
+        return HessianFactor(**{name: x[members] for name, x in vars(self).items() if x is not None})
+
 
 def factorize(inputs: Statistics, grid: Grid) -> HessianFactor:
     """Works in the memory of `inputs.hessian`, which for a wide layer is the largest thing that a run holds."""
@@ -47,62 +50,71 @@ def factorize(inputs: Statistics, grid: Grid) -> HessianFactor:
     order = _order(damped, grid.group_width(power.shape[1]), within=not vectors)
     damped = damped.gather(1, order)
 
-    upper = inputs.hessian
-    for strip in upper.split(512, 2):
+    upper, side = inputs.hessian, max(512, -(-power.shape[1] // STRIPS))
+    for strip in upper.split(side, 2):
         strip.copy_(take_rows(strip, order))
-    for strip in upper.split(512, 1):
+    for strip in upper.split(side, 1):
         strip.copy_(strip.gather(2, order[:, None].expand_as(strip)))
     upper.diagonal(dim1=1, dim2=2).copy_(damped)
     hessian = upper.clone() if vectors else None
     failed = kernels_for(upper.device).cholesky(upper)
     failed |= ~upper.diagonal(dim1=1, dim2=2).isfinite().all(1)
-    if failed.any():
-        upper[failed] = damped[failed].sqrt().diag_embed()
+    if not upper.is_cpu or failed.any():  # to ask a GPU would be to wait for it
+        _keep_diagonal(upper, damped.sqrt(), failed)
         if hessian is not None:
-            hessian[failed] = damped[failed].diag_embed()
+            _keep_diagonal(hessian, damped, failed)
     return HessianFactor(order, upper, failed, hessian)
 
 
 def gptq(weight: Tensor, cholesky: HessianFactor, grid: Grid, outer: Tensor | None = None) -> Quantized:
-    kernels, fast = kernels_for(weight.device), fast_float(weight.device)
+    kernels, fast, step = kernels_for(weight.device), fast_float(weight.device), sweep_inputs(weight.device)
     weight = take_rows(weight.mT, cholesky.order)  # [batch, in, out] from here on
-    width = weight.shape[1]
+    batch, width, _ = weight.shape
     size = grid.group_width(width)
-    upper, pivots = cholesky.upper, cholesky.upper.diagonal(dim1=1, dim2=2)
+    upper, pivots = cholesky.upper, cholesky.upper.diagonal(dim1=1, dim2=2)[..., None]
     codes, error = torch.empty_like(weight, dtype=torch.uint8), torch.empty_like(weight, dtype=fast)
+    importance, group_order = pivots[..., 0].square(), cholesky.order[:, ::size] // size
+    outer_in_order = None if outer is None else take_rows(outer.transpose(1, 2), group_order)
 
-    def feed(to: slice, source: slice) -> Tensor:
-        return upper[:, to, source] / pivots[:, to, None]
+    def corrected(values: Tensor, inputs: slice, later: slice) -> Tensor:
+        pushed = upper[:, inputs, later].to(fast) @ error[:, later]  # a small term, so 16 bits are enough
+        return values.addcdiv(pushed, pivots[:, inputs])
 
-    def correction(to: slice, source: slice) -> Tensor:
-        return feed(to, source).to(fast) @ error[:, source]  # a small term, so 16 bits are enough
-
-    chosen, matrices = [], torch.arange(len(weight), device=weight.device)
-    for group in backwards(0, width, size):
-        exact = weight[:, group].float()
-        target = exact + correction(group, slice(group.stop, width))
-
-        # The scale is searched now, on what the group has to hit, rather than beforehand on its weights.
-        own_outer = None if outer is None else outer[matrices, :, cholesky.order[:, group.start] // size][:, None]
-        scales, zeros = grid.fit(target.amin(1, keepdim=True), target.amax(1, keepdim=True), own_outer, search=True)
-        best = kernels.best_candidate(target, pivots[:, group].square(), scales, zeros, grid.levels)[:, None]
-        scale, zero = scales.gather(1, best)[:, 0], zeros.gather(1, best)[:, 0]
-        chosen.append((scale, zero))
+    # The kernel takes several small groups at once, and searches each scale on what the group then has to hit.
+    searched_here, chosen = size > min(step, WIDEST_SEARCH) or grid.biased, []
+    for span in backwards(0, width, size if searched_here else step - step % size):
+        exact = weight[:, span].float()
+        target = corrected(exact, span, slice(span.stop, width))
+        groups = slice(span.start // size, span.stop // size)
+        own_outer = None if outer_in_order is None else outer_in_order[:, groups].flatten(0, 1)[:, None]
+        values = target.unflatten(1, (-1, size)).flatten(0, 1)
+        scales, zeros = grid.fit(values.amin(1, keepdim=True), values.amax(1, keepdim=True), own_outer, search=True)
+        if searched_here:
+            best = kernels.best_candidate(target, importance[:, span], scales, zeros, grid.levels)[:, None]
+            scales, zeros = scales.gather(1, best), zeros.gather(1, best)
         if grid.biased:
-            lean = _mean_error(target, scale[:, None], zero[:, None], grid.levels)
+            lean = _mean_error(target, scales, zeros, grid.levels)
             exact, target = exact + lean, target + lean
 
-        for block in backwards(group.start, group.stop, BLOCK):
-            local = slice(block.start - group.start, block.stop - group.start)
-            if block.stop < group.stop:
-                target[:, local] += correction(block, slice(block.stop, group.stop))
-            codes[:, block], error[:, block] = kernels.sweep(
-                exact[:, local], target[:, local], feed(block, block), scale, zero, grid.levels
+        candidates = scales.unflatten(0, (batch, -1)), zeros.unflatten(0, (batch, -1))
+        for block in backwards(span.start, span.stop, step):
+            local = slice(block.start - span.start, block.stop - span.start)
+            aim = target[:, local]
+            aim = corrected(aim, block, slice(block.stop, span.stop)) if block.stop < span.stop else aim
+            feed = upper[:, block, block] / pivots[:, block]
+            codes[:, block], error[:, block], best = kernels.sweep(
+                exact[:, local], aim, feed, importance[:, block], *candidates, grid.levels
             )
+        chosen.append([part.gather(2, best[:, :, None])[:, :, 0] for part in candidates])
 
-    group_places = cholesky.order[:, ::size].argsort(1)
-    scales, zeros = (take_rows(torch.stack(part[::-1], 1), group_places) for part in zip(*chosen, strict=True))
+    group_places = group_order.argsort(1)
+    scales, zeros = (take_rows(torch.cat(part[::-1], 1), group_places) for part in zip(*chosen, strict=True))
     return Quantized(take_rows(codes, cholesky.order.argsort(1)).mT, scales.mT, zeros.byte().mT, grid, outer)
+
+
+def _keep_diagonal(matrices: Tensor, diagonal: Tensor, where: Tensor) -> None:
+    own = matrices.masked_fill_(where[:, None, None], 0).diagonal(dim1=1, dim2=2)
+    own.copy_(torch.where(where[:, None], diagonal, own))
 
 
 def _damping(inputs: Statistics) -> Tensor:
@@ -143,10 +155,11 @@ def _order(importance: Tensor, size: int, within: bool) -> Tensor:
 
 def take_rows(matrices: Tensor, index: Tensor) -> Tensor:
     """A contiguous copy in which matrix `b` has the rows `index[b]`."""
-    offsets = torch.arange(len(index), device=index.device)[:, None] * matrices.shape[1]
+    if len(index) > 1:
+        index = index + torch.arange(0, matrices.shape[:2].numel(), matrices.shape[1], device=index.device)[:, None]
     rows = matrices.flatten(0, 1)
     rows = rows if rows.stride(-1) == 1 else rows.contiguous()
-    return rows.index_select(0, (index + offsets).flatten()).view(matrices.shape)
+    return rows.index_select(0, index.flatten()).view(matrices.shape)
 
 
 def backwards(start: int, stop: int, step: int) -> list[slice]:

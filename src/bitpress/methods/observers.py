@@ -98,7 +98,9 @@ class InputObserver:
             return
         amax, abs_sum, sample, tokens = self.ranges
         typical = not (sink_rows and tokens)  # sink rows count toward the amax alone, unless there is no other text
-        kernels_for(self.device).add_ranges(amax, abs_sum if typical else abs_sum.clone(), rows)
+        kernels_for(self.device).add_ranges(
+            amax[None], (abs_sum if typical else abs_sum.clone())[None], rows, [len(rows)]
+        )
         if not typical:
             return
         tokens += len(rows)
@@ -156,6 +158,7 @@ class InputObserver:
         all_reduce(total)
         for down, across in strips(self.width):
             all_reduce(hessian[down, across])
+            hessian[down, down] = hessian[down, down].triu() + hessian[down, down].triu(1).T
             hessian[down.stop :, down] = hessian[down, down.stop :].T
         self._sums, self._firsts = None, []
         self._statistics = Statistics(hessian[None], total[None], total.new_full((1,), self.tokens))
@@ -164,7 +167,8 @@ class InputObserver:
     def _flush(self) -> None:
         if self._waiting:
             rows = torch.cat(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
-            kernels_for(self.device).add_moments(*self._moments(), rows)
+            hessian, total = self._moments()
+            kernels_for(self.device).add_moments(hessian[None], total[None], rows, [len(rows)])
             self._waiting.clear()
 
     def _moments(self) -> tuple[Tensor, Tensor]:

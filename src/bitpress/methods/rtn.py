@@ -8,12 +8,12 @@ from ..kernels import kernels_for
 
 
 def outer_scales_of(weight: Tensor, grid: Grid, tensor_amax: Tensor | None = None) -> Tensor | None:
-    """`weight` is one matrix. `tensor_amax` is the largest magnitude in it and its siblings."""
+    """`weight` is `[..., out, in]`. `tensor_amax [...]` is the largest magnitude in each matrix and its siblings."""
     if not grid.has_outer_scales:
         return None
-    low, high = kernels_for(weight.device).extremes(weight, grid.group_width(weight.shape[1]))
-    amax = torch.maximum(high, -low)
-    return grid.outer_scales(amax, amax.max() if tensor_amax is None else tensor_amax)
+    low, high = kernels_for(weight.device).extremes(weight.flatten(0, -2), grid.group_width(weight.shape[-1]))
+    amax = torch.maximum(high, -low).unflatten(0, weight.shape[:-1])
+    return grid.outer_scales(amax, (amax.amax((-2, -1)) if tensor_amax is None else tensor_amax)[..., None, None])
 
 
 def rtn(weight: Tensor, grid: Grid, outer: Tensor | None = None, importance: Tensor | None = None) -> Quantized:
@@ -39,9 +39,10 @@ def rtn(weight: Tensor, grid: Grid, outer: Tensor | None = None, importance: Ten
 
 
 def rounded(values: Tensor, grid: Grid, tensor_amax: Tensor | None = None, importance: Tensor | None = None) -> Tensor:
-    """One matrix as it would come back from the grid."""
-    outer = outer_scales_of(values, grid, tensor_amax)
-    return rtn(values[None], grid, None if outer is None else outer[None], importance)[0].dequantize()
+    """Matrices `[..., out, in]` as they would come back from the grid. The other arguments are for each of them."""
+    batch = values.reshape(-1, *values.shape[-2:])
+    outer = outer_scales_of(batch, grid, None if tensor_amax is None else tensor_amax.flatten())
+    return rtn(batch, grid, outer, importance).dequantize().view(values.shape)
 
 
 def _by_group(values: Tensor) -> Tensor:

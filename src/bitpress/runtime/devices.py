@@ -69,6 +69,18 @@ def batch_tokens(device: torch.device) -> int:
     return 2048 if device.type == "cpu" else 8192
 
 
+def sweep_inputs(device: torch.device) -> int:
+    """Inputs for one kernel call of the solver: few enough for a CPU's caches, and so many that launches are few."""
+    return 128 if device.type == "cpu" else 1024
+
+
+def moved(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`values.to(device)`. A GPU takes pinned memory several times as fast, and without making the host wait."""
+    if device.type == "cuda" and values.is_cpu:
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
 def logits_at_once(device: torch.device) -> int:
     return 2**21 if device.type == "cpu" else 2**26
 
