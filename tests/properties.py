@@ -31,5 +31,5 @@ def correlated(tokens, width=256):
 def statistics(rows, length=None, step=10**9):
     sums = InputObserver(rows.shape[1], rows.device, Needs())
     for part in rows.split(step):
-        sums.add_moments(part, length)
+        sums.add_moments(part, length and torch.arange(0, len(part), length))
     return sums.statistics(keep=False)

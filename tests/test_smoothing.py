@@ -112,7 +112,9 @@ def test_a_norm_reports_what_it_divides_by_once_rounded():
 
 def test_a_fold_that_fails_its_check_is_left_out_aloud(llama, run, monkeypatch):
     plain = run(llama, scheme="w8a8", method="rtn")
-    powers_of_two_only = lambda self, fold, factor: holds(self, fold, factor) and not factor.log2().frac().any()  # noqa: E731
+    powers_of_two_only = lambda probe, factors: (  # noqa: E731
+        holds(probe, factors) and not any(x.log2().frac().any() for x in factors.values())
+    )
     monkeypatch.setattr(smoothing, "holds", powers_of_two_only)
     result = run(llama, scheme="w8a8", method="smoothquant", alpha=0.5)
     assert sum("input_layernorm" in note and "left out" in note for note in result.notes) == 2

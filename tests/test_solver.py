@@ -3,10 +3,13 @@ import math
 
 import pytest
 import torch
-from properties import GRIDS, correlated, statistics
+from hypothesis import given
+from hypothesis import strategies as st
+from properties import GRIDS, correlated, quick, statistics
 from tiny import edit_tensors, token_rows
 
 from bitpress.grids import CodebookGrid, IntGrid, Nvfp4Grid
+from bitpress.kernels.groups import Groups
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.coupled import coupled_gptq, couplings
 from bitpress.methods.gptq import factorize, gptq
@@ -90,11 +93,39 @@ def test_a_matrix_with_no_factor_falls_back_to_its_diagonal():
     assert (gptq(weight, cholesky, GRID).dequantize() - weight).norm() < 0.15 * weight.norm()
 
 
-def test_statistics_do_not_depend_on_batching():
+def test_statistics_do_not_depend_on_batching_but_for_rounding():
     rows = correlated(4800).bfloat16()
     whole, parts = statistics(rows, 100), statistics(rows, 100, step=300)
-    assert torch.equal(whole.hessian, parts.hessian)
-    assert torch.equal(whole.total, parts.total)
+    sizes = whole.hessian[0].diag().sqrt()
+    assert ((whole.hessian - parts.hessian) / sizes / sizes[:, None]).abs().max() < 0.002
+    assert ((whole.total - parts.total) / sizes).abs().max() < 1e-4
+
+
+@quick
+@given(st.lists(st.lists(st.sampled_from([0, 1, 40, 900, 2500]), min_size=4, max_size=4), min_size=1, max_size=4))
+def test_a_stack_is_observed_as_its_experts_are_alone(batches):
+    needs = Needs(ranges=True)
+    stack, alone = InputObserver(8, CPU, needs, 4), [InputObserver(8, CPU, needs) for _ in range(4)]
+    tokens = [[torch.randn(size, 8).bfloat16().float() for size in sizes] for sizes in batches]
+    for sizes, rows in zip(batches, tokens, strict=True):
+        for groups in Groups(0, sizes).runs(2048):
+            stack.add_ranges(together := torch.cat(rows[groups.members]), groups=groups)
+            stack.add_moments(together, groups=groups)
+            together.zero_()  # as a model may
+    for member, observer in enumerate(alone):
+        observer.add_ranges(rows := torch.cat([batch[member] for batch in tokens]))
+        found = stack.statistics(slice(member, member + 1), keep=False)
+        torch.testing.assert_close(found.hessian[0], rows.T @ rows, rtol=1e-4, atol=1e-2)
+        torch.testing.assert_close(found.total[0], rows.sum(0), rtol=1e-4, atol=1e-2)
+        assert found.tokens.tolist() == [len(rows)]
+        assert torch.equal(stack.amax[member], observer.amax[0])
+        assert torch.equal(stack.sample[member], observer.sample[0])
+
+
+def test_the_sample_is_spread_over_all_tokens():
+    observer = InputObserver(1, CPU, Needs(ranges=True))
+    observer.add_ranges(torch.arange(100_000.0)[:, None] // 10_000)
+    assert observer.sample.flatten().long().bincount().min() > 12
 
 
 def test_first_tokens_count_for_more():
@@ -142,16 +173,15 @@ def test_sink_rows_reach_the_amax_but_cannot_drown_out_the_text():
     for part, sink_rows in [(rows, False), (1000 * torch.randn(64, 256), True)]:
         sums.add_ranges(part, sink_rows)
         sums.add_moments(part, sink_rows=sink_rows)
-    ranges = sums.ranges
-    assert ranges.amax.min() > 1000 > ranges.sample.max()
-    torch.testing.assert_close(ranges.abs_sum, rows.abs().sum(0), rtol=0.01, atol=0)
+    assert sums.amax.min() > 1000 > sums.sample.max()
+    torch.testing.assert_close(sums.abs_sum[0], rows.abs().sum(0), rtol=0.01, atol=0)
     assert 1.2 < sums.statistics(keep=False).hessian[0].trace() / rows.square().sum() < 1.3
 
 
 def test_sink_rows_are_held_down_even_where_the_quantized_stream_gives_all_the_text():
     rows, (source, quantized) = torch.randn(4096, 256), (InputObserver(256, CPU, Needs()) for _ in range(2))
     source.add_ranges(rows)
-    source.add_moments(1000 * torch.randn(64, 256), 1, sink_rows=True)
+    source.add_moments(1000 * torch.randn(64, 256), sink_rows=True)
     quantized.add_moments(rows)
     source.merge(quantized)
     assert source.statistics(keep=False).hessian[0].trace() < 1.5 * rows.square().sum()

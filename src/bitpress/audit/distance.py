@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Container, Iterator, Mapping
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,11 +10,14 @@ from torch import Tensor
 from ..calibration.held_out import HeldOut
 from ..config.schemes import Scheme
 from ..evaluation.comparison import Comparison, by_bits
-from ..evaluation.decoded import Decoded, Rounding, rounded_input
+from ..evaluation.decoded import Decoded
 from ..formats.reader import QuantizedCheckpoint
+from ..kernels.groups import Groups
 from ..methods.rtn import rounded
 from ..model.interception import Observe
 from ..model.linears import Linear, Slot
+from ..model.padding import real_rows
+from ..model.rounding import Rounding
 from ..pipeline.comparing import compare
 from ..planning.costs.memory import Caps
 from ..planning.schedule import Schedule
@@ -85,9 +87,11 @@ def far_from_source(
     """`model` loads into the source's `LazyModel`. Each block gets the source's input."""
     spreads: dict[Slot, float] = {}
 
-    def observe(slot: Slot, x: Tensor) -> None:
-        power = torch.nn.functional.normalize(x.reshape(-1, x.shape[-1]).float()).square().sum(0)
-        spreads[slot] = (power.max() / power.median()).item() if x.shape[:-1].numel() >= LEAST_TOKENS else 0
+    def observe(parameter: str, x: Tensor, groups: Groups | None) -> None:
+        each = enumerate(x.split(list(groups.sizes)), groups.first) if groups else [(None, real_rows(x))]
+        for expert, rows in each:
+            power = torch.nn.functional.normalize(rows.float()).square().sum(0)
+            spreads[parameter, expert] = (power.max() / power.median()).item() if len(rows) >= LEAST_TOKENS else 0
 
     errors = _block_errors(model, rows, progress, observe)
     yield from _far_weights(stored, model, {slot for slot, spread in spreads.items() if spread > DOMINATED}, progress)
@@ -119,12 +123,7 @@ class _Nearest(Decoded):
             if (scheme := self._schemes.get(linear)) is None:
                 yield linear, weight, None
             else:
-                inputs = scheme.activations
-                yield (
-                    linear,
-                    rounded(weight, scheme.grid),
-                    partial(rounded_input, inputs, None, None) if inputs else None,
-                )
+                yield linear, rounded(weight, scheme.grid), Rounding(scheme.activations) if scheme.activations else None
 
 
 def _block_errors(model: Decoded, rows: HeldOut, progress: Progress, observe: Observe | None = None) -> list[float]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BitpressError
+from ..runtime.devices import to_host
 from .location import Location, read_json
 
 FILE = "bitpress_smoothing.json"
@@ -30,11 +31,13 @@ class Rescaling(NamedTuple):
 def encode(rescaled: Mapping[str, Rescaling]) -> tuple[Entries, dict[str, str]]:
     """Stores each distinct vector once, in float32 and base64, as siblings and experts share most of them."""
     vectors: dict[str, str] = {}
+    distinct = dict.fromkeys(vector for both in rescaled.values() for vector in both if vector is not None)
+    on_host = dict(zip(distinct, to_host(distinct)(), strict=True))
 
     def key(vector: Tensor | None) -> str | None:
         if vector is None:
             return None
-        raw = vector.float().cpu().numpy().tobytes()
+        raw = on_host[vector].float().numpy().tobytes()
         vectors[digest := hashlib.sha256(raw).hexdigest()[:16]] = base64.b64encode(raw).decode()
         return digest
 

@@ -1,6 +1,7 @@
 """The source checkpoint as named floating-point tensors, read one at a time and never held."""
 
 import hashlib
+import json
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -25,7 +26,8 @@ from .location import ADAPTER_WEIGHTS, Location, NoWeights, files_in
 
 Tensors = dict[str, Tensor]
 
-OPEN_FILES = 4
+HEADERS = 4  # that are kept parsed
+READERS = 8  # threads, where a GPU waits for them
 _TIED_HEADS = ("lm_head.weight", "embed_out.weight")  # which an index may list, though they were never written
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TYPES = {name: dtype for dtype, name in SAFETENSORS_TYPES.items()}
@@ -34,13 +36,16 @@ _TYPES = {name: dtype for dtype, name in SAFETENSORS_TYPES.items()}
 class Stored:
     """A checkpoint's tensors as they lie in its files."""
 
+    pins = False
+    """Whether to read into pinned memory, for a GPU. Torch reuses those buffers once the GPU has taken them."""
+
     def __init__(self, location: Location) -> None:
         self.location = location
         self.config = location.config()
         self._file_of: dict[str, Path] = {}
         self._key_of: dict[str, str] = {}
         """The name in the file, for tensors that a trainer's wrapper has renamed."""
-        self._opened = lru_cache(OPEN_FILES)(_open)  # opening parses the header, which may list 100,000 tensors
+        self._offsets = lru_cache(HEADERS)(_offsets)  # a header may list 100,000 tensors
         self.specs = self._stored = self._list()
 
         weights: Counter[torch.dtype] = Counter({torch.bfloat16: 0})
@@ -99,8 +104,23 @@ class Stored:
         if path.suffix != ".safetensors":
             tensors = unpickle(path)
             return {name: tensors[k].detach().clone(memory_format=torch.contiguous_format) for name, k in keys.items()}
-        file = _open(path, "mmap") if mapped else self._opened(path)
-        return {name: file.get_tensor(key) for name, key in keys.items()}
+        if mapped:
+            file = _open(path, "mmap")
+            return {name: file.get_tensor(key) for name, key in keys.items()}
+        offsets = self._offsets(path)
+
+        def read(name: str) -> Tensor:
+            """Unlike safetensors' own reading, this lets other threads run meanwhile."""
+            spec = self._stored[name]
+            values = torch.empty(spec.shape, dtype=spec.dtype, pin_memory=self.pins)
+            with path.open("rb") as file:
+                file.seek(offsets[keys[name]])
+                if spec.nbytes and file.readinto(values.view(-1).view(torch.uint8).numpy().data) < spec.nbytes:
+                    raise BitpressError(f"{path} is cut short. Download it again.")
+            return values
+
+        with ThreadPoolExecutor(READERS) as threads:
+            return dict(zip(names, threads.map(read, names) if self.pins else map(read, names), strict=True))
 
     def _list(self) -> dict[str, Spec]:
         location, stored = self.location, {}
@@ -227,6 +247,13 @@ def _header(location: Location, path: Path) -> dict[str, Spec]:
         raise BitpressError(f"{path} is cut short or damaged ({error}). Download it again.") from None
     except KeyError as error:
         raise BitpressError(f"{path} holds {error} tensors. Start from a 16-bit or FP8 checkpoint.") from None
+
+
+def _offsets(path: Path) -> dict[str, int]:
+    """Where each tensor begins in a safetensors file, which `_header` has found sound."""
+    with path.open("rb") as file:
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return {key: file.tell() + entry["data_offsets"][0] for key, entry in entries.items() if key != "__metadata__"}
 
 
 def _open(path: Path, backend: str = "pread") -> Any:

@@ -1,8 +1,9 @@
 """Makes what each rank has observed on its own rows into the statistics of all rows."""
 
+import numpy as np
 import torch
 
-from ..methods.observers import ERROR_TOKENS, InputObserver, Ranges
+from ..methods.observers import InputObserver
 from .ranks import Ranks
 
 
@@ -10,13 +11,10 @@ def pool(observer: InputObserver, ranks: Ranks) -> None:
     """The observer takes no more tokens afterwards."""
     if ranks.size == 1:
         return
-    own = observer.ranges
-    small = (own.amax, own.abs_sum, own.sample[:: ranks.size], observer.error_sample)
-    every = ranks.all_gather((observer.tokens, own.tokens, *(x.cpu() for x in small)))
-    tokens, sampled, *parts = zip(*every, strict=True)
-    pooled = torch.stack(parts[0]).amax(0), torch.stack(parts[1]).sum(0), *map(torch.cat, parts[2:])
-    amax, abs_sum, sample, error_sample = (x.to(observer.device) for x in pooled)
-    observer.tokens, observer.ranges = sum(tokens), Ranges(amax, abs_sum, sample, sum(sampled))
-    observer.error_sample = error_sample[:ERROR_TOKENS]
+    own = (x.cpu() for x in (observer.amax, observer.abs_sum, observer.sample[:, :: ranks.size].contiguous()))
+    tokens, sampled, *parts = zip(*ranks.all_gather((observer.tokens, observer.sampled, *own)), strict=True)
+    pooled = torch.stack(parts[0]).amax(0), torch.stack(parts[1]).sum(0), torch.cat(parts[2], 1)
+    observer.amax, observer.abs_sum, observer.sample = (x.to(observer.device) for x in pooled)
+    observer.tokens, observer.sampled = np.sum(tokens, 0), np.sum(sampled, 0)
     if observer.needs.hessian:
         observer.finish(ranks.all_reduce)

@@ -3,15 +3,16 @@
 Tokens go to the rank that owns their expert and come back, so no rank reads, holds or solves another's.
 """
 
-import inspect
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from ..kernels import kernels_for
+from ..model.experts import Route, has_common_interface, route_through, run_experts
 from ..model.lazy import LazyModel
 from ..model.linears import Linear
 from ..model.siblings import matrix_name
@@ -29,8 +30,7 @@ class BlockShard:
         experts = [linear for linear in linears if linear.expert is not None]
         modules = set(map(lazy.model.get_submodule, {linear.parameter.rpartition(".")[0] for linear in experts}))
         self._count = 1 + max((linear.expert or 0 for linear in experts), default=0)
-        # `has_gate` marks transformers' common interface: hidden states, their experts, and the weights.
-        divisible = len(modules) == 1 and all(hasattr(one, "has_gate") for one in modules)
+        divisible = len(modules) == 1 and all(map(has_common_interface, modules))
         self._module: nn.Module | None = modules.pop() if divisible and 1 < ranks.size <= self._count else None
         self._own = range(*(-(-rank * self._count // ranks.size) for rank in (ranks.rank, ranks.rank + 1)))
         # Experts are copied straight to their places. transformers' loader would copy them three times over.
@@ -63,13 +63,14 @@ class BlockShard:
         for parameter, origin in self._stacks.items():
             model.get_parameter(parameter).detach()[self._own.start : self._own.stop] = tensors.pop(origin)
         for linear in self._single:
-            linear.cut(linear.stored(model)).copy_(tensors.pop(linear.origin))
+            values = tensors.pop(linear.origin)
+            linear.cut(linear.stored(model)).copy_(values, non_blocking=self.device.type == "cuda")
         self.lazy.load(self.index, tensors, self.device, self._filled)
 
     @contextmanager
     def exchanging(self, interceptor: AbstractContextManager[object]) -> Iterator[None]:
         """Within this, tokens go to their experts' ranks. A rank that runs out of batches serves the others."""
-        with self._routing(lambda *given: self._exchange(given)):
+        with self._routing(lambda *given: cast(Tensor, self._exchange(given))):
             yield
         while self._module is not None:
             with interceptor:
@@ -79,44 +80,47 @@ class BlockShard:
     def alone(self) -> AbstractContextManager[None]:
         """Within this, the rank's own experts stand in for all, which is enough to study the block's structure."""
         own = self._own
-        return self._routing(lambda x, experts, weights: self._run(x, own.start + experts % len(own), weights))
+        return self._routing(
+            lambda x, chosen, weights: run_experts(self._module, x, own.start + chosen % len(own), weights)
+        )
 
     @contextmanager
-    def _routing(self, route: Callable[..., Tensor | None]) -> Iterator[None]:
-        if self._module is None:
+    def _routing(self, route: Route) -> Iterator[None]:
+        if (module := self._module) is None:
             yield
             return
-        module, signature = self._module, inspect.signature(type(self._module).forward)
-        before = vars(module).get("forward")
-        module.forward = lambda *args, **kwargs: route(*signature.bind(module, *args, **kwargs).args[1:])
+        before = module.forward
+        route_through(module, route)
         try:
             yield
         finally:
-            del module.forward
-            vars(module).update({"forward": before} if before else {})
-
-    def _run(self, hidden: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        assert self._module is not None
-        return type(self._module).forward(self._module, hidden, experts, weights) if len(hidden) else hidden
+            module.forward = before
 
     def _exchange(self, given: Sequence[Tensor] | None) -> Tensor | None:
-        """One round, in which every rank takes part, if only to serve. None once no rank has any tokens."""
+        """One round, in which every rank takes part, if only to serve. None once no rank has any tokens.
+
+        A token goes to a rank once, however many of its experts are there.
+        """
         ranks, offer = self.ranks, None
         if given is not None:
-            hidden, experts, weights = given
-            owners, order = (experts.flatten() * ranks.size // self._count).clamp_max(ranks.size - 1).sort(stable=True)
-            pairs = [hidden[order // experts.shape[1]], experts.flatten()[order, None], weights.flatten()[order, None]]
-            offer = owners.bincount(minlength=ranks.size).tolist(), [(x.shape[1], x.dtype) for x in pairs]
+            owners = (given[1] * ranks.size // self._count).clamp_max(ranks.size - 1)
+            goes = (owners == torch.arange(ranks.size, device=self.device)[:, None, None]).any(2)
+            tokens = goes.nonzero()[:, 1]
+            parts = [x.index_select(0, tokens) for x in given]
+            offer = goes.sum(1).tolist(), [(x.shape[1], x.dtype) for x in parts]
         offers: list[Any] = ranks.all_gather(offer)
         if not any(offers):
             return None
         if offer is None:
             kinds = next(filter(None, offers))[1]
-            pairs = [torch.empty(0, width, dtype=dtype, device=self.device) for width, dtype in kinds]
+            parts = [torch.empty(0, width, dtype=dtype, device=self.device) for width, dtype in kinds]
         sent = offer[0] if offer else [0] * ranks.size
         received = [other[0][ranks.rank] if other else 0 for other in offers]
-        outputs = self._run(*(ranks.all_to_all(part, sent, received) for part in pairs)).to(pairs[0].dtype)
+        hidden, experts, weights = (ranks.all_to_all(part, sent, received) for part in parts)
+        own = (experts >= self._own.start) & (experts < self._own.stop)
+        outputs = run_experts(self._module, hidden, experts.where(own, torch.iinfo(experts.dtype).max), weights)
         returned = ranks.all_to_all(outputs, received, sent)
         if given is None:
             return returned
-        return torch.empty_like(returned).index_copy_(0, order, returned).unflatten(0, experts.shape).sum(1)
+        kernels_for(self.device).add_rows(output := torch.zeros_like(given[0]), tokens, returned)
+        return output

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ..calibration.held_out import HeldOut
 from ..distributed.shard import BlockShard
-from ..model.batch import Batch, in_batches
+from ..model.batch import Batch
 from ..model.forward import Forward, advance, hidden_states, paused, waiting_at
 from ..model.head import Head, Unscorable
 from ..model.interception import MatmulInterceptor, Observe
 from ..model.lazy import LazyModel
 from ..model.offload import ActivationOffload
+from ..model.padding import Padding
 from ..planning.schedule import Schedule
 from ..result import HeadKind, Verdict
 from ..runtime.devices import logits_at_once
@@ -33,7 +34,7 @@ WORST_LAYERS = 3
 class Candidate:
     model: Decoded
     forwards: list[Forward] = field(default_factory=list)
-    errors: list[list[float]] = field(default_factory=list)
+    errors: list[Tensor] = field(default_factory=list)
     """For each block, on the source's own input: the tokens, and the sums of their squared errors relative to the
     block's output and to what it adds to its input."""
 
@@ -66,7 +67,7 @@ class Comparison:
 
     def start(self, stack: ExitStack, offload: ActivationOffload, batch_tokens: int) -> None:
         """The source's embeddings must be loaded."""
-        self._batches = in_batches(self._ranks.rows(self.held.rows), batch_tokens)
+        self._batches = self._lazy.in_batches(self._ranks.rows(self.held.rows), batch_tokens)
 
         def begin(lazy: LazyModel) -> list[Forward]:
             return stack.enter_context(paused(lazy, self._batches, self._device, offload, to_head=True))
@@ -102,17 +103,17 @@ class Comparison:
         for candidate in self.candidates:
             block, forwards = candidate.model.lazy.blocks[shard.index], waiting_at(shard.index, candidate.forwards)
             with candidate.model.block(shard.index, shard.holds) as interceptor, shard.exchanging(interceptor):
-                candidate.errors.append([0, 0, 0])
+                candidate.errors.append(torch.zeros(3, device=self._device))
                 if self._example and (call := forwards[0].call):
                     given, wanted = self._example
                     with interceptor:
                         found = hidden_states(replace(call, args=(given, *call.args[1:])).run(block, last=False))
-                    candidate.errors[-1] = _errors(given, wanted, found)
+                    candidate.errors[-1] = _errors(given, wanted, found, call.padding)
                 advance(forwards, block, interceptor, lambda forward: report(forward.tokens / self._tokens))
 
     def layer_errors(self, candidate: Candidate) -> tuple[list[float], list[float]]:
         """Each block's own error: relative to its output, and to what it adds to its input."""
-        tokens, *sums = torch.tensor(self._ranks.all_gather(candidate.errors)).sum(0).T
+        tokens, *sums = torch.stack(self._ranks.all_gather(torch.stack(candidate.errors).cpu())).sum(0).T
         of_output, of_change = ((one / tokens.clamp_min(1)).sqrt().tolist() for one in sums)
         return of_output, of_change
 
@@ -171,7 +172,7 @@ class Comparison:
             step = max(64, logits_at_once(self._device) // self._lazy.vocabulary // 32 * 32)
             for batch, *forwards in zip(self._batches, *self._every_models_batches(), strict=True):
                 logits = [heads[model].logits(one, step) for model, one in zip(models, forwards, strict=True)]
-                following = batch.ids[:, 1:].flatten().to(self._device)
+                following = torch.cat([x[1:n] for x, n in zip(batch.ids, batch.lengths, strict=True)]).to(self._device)
                 for targets, *chunks in zip(following.split(step), *logits, strict=True):
                     sums += torch.stack(list(_scores(targets, chunks))).cpu()
                     report(len(targets) / self._tokens)
@@ -214,9 +215,9 @@ def _scores(targets: Tensor, logits: Sequence[Tensor]) -> Iterator[Tensor]:
         )
 
 
-def _errors(given: Tensor, wanted: Tensor, found: Tensor) -> list[float]:
+def _errors(given: Tensor, wanted: Tensor, found: Tensor, padding: Padding) -> Tensor:
     """Errors are relative to each token, or the few tokens with huge states would be all that counts."""
     change = wanted - given if given.shape == wanted.shape else wanted
-    misses, *sizes = (x.norm(dim=-1, dtype=torch.float32) for x in (found - wanted, wanted, change))
+    misses, *sizes = (padding.real_rows(x).norm(dim=1, dtype=torch.float32) for x in (found - wanted, wanted, change))
     shares = ((misses / size.clamp_min(1e-15)).square().nan_to_num(RUINED).clamp_max(RUINED) for size in sizes)
-    return [misses.numel(), *(share.sum().item() for share in shares)]
+    return torch.stack([torch.ones_like(misses), *shares]).sum(1)

@@ -12,17 +12,14 @@ from ..checkpoint.source import Source
 from ..config.options import Options
 from ..errors import BitpressError, listing
 from ..formats.reader import QuantizedCheckpoint, QuantizedTensors
-from ..grids import WHOLE, Fp8Grid, Grid
-from ..methods.rtn import outer_scales_of, rtn
+from ..grids import WHOLE, Fp8Grid
 from ..model.cache import Update, caching_with, find_attention
 from ..model.config_only import ConfigOnlySource
 from ..model.interception import Integers, MatmulInterceptor
 from ..model.lazy import LazyModel, open_model
 from ..model.linears import Linear, find_linears
-from ..runtime.devices import CPU, for_packing
-
-Rounding = Callable[[Tensor], Tensor]
-"""What an engine does to a linear's input."""
+from ..model.rounding import Rounding
+from ..runtime.devices import CPU, for_packing, moved
 
 
 class Decoded:
@@ -111,7 +108,7 @@ class Decoded:
                 linear.cut(linear.stored(lazy.model)).copy_(weight)
             if linear.stacked_bias:
                 (bias,) = self.read([f"{linear.name}.bias"]).values()
-                linear.cut_bias(lazy.model.get_parameter(linear.stacked_bias).detach()).copy_(bias)
+                linear.cut_bias(lazy.model.get_parameter(linear.stacked_bias).detach()).copy_(moved(bias, self._device))
             inputs[linear.slot] = rounding
         tensors |= self.read(name for name in lazy.sources(index, filled) if name not in tensors)
         lazy.load(index, tensors, self._device, filled)
@@ -128,11 +125,13 @@ class Decoded:
         parts = self._quantized.read_linears(packed) if self._quantized else {}
         for linear, name in linears.items():
             if self._quantized and name in parts:
-                own = {part: x.to(for_packing(self._device)) for part, x in parts.pop(name).items()}
+                # Shapes are stored in int64, and are of use on the host.
+                place = for_packing(self._device)
+                own = {part: x if x.dtype == torch.int64 else moved(x, place) for part, x in parts.pop(name).items()}
                 scheme, found = self._quantized.decode(name, own)
                 self.least_bits = min(self.least_bits, scheme.bits)
                 weight, grid = found.effective(), scheme.activations
-                alter = partial(rounded_input, grid, found.input_scale, found.input_factor) if grid else None
+                alter = Rounding(grid, found.input_scale, found.input_factor) if grid else None
             else:
                 (weight,), alter = self.read([f"{linear.name}.weight"]).values(), None
                 weight = weight.T if linear.transposed and linear.expert is None else weight
@@ -147,27 +146,14 @@ class Decoded:
         for attention in find_attention(self.lazy, index):
             names = [f"{attention.name}.{part}" for part in self._quantized.format.kv_scales or ()]
             if all(name in self._store.specs and self._store.specs[name].numel == 1 for name in names):
-                scales = [scale.float().to(self._device) for scale in self._store.read(names).values()]
+                scales = [moved(scale.float(), self._device) for scale in self._store.read(names).values()]
                 roundings[attention.module] = partial(_rounded_cache, scales)
         return roundings
 
 
-def rounded_input(grid: Grid, scale: Tensor | None, factor: Tensor | None, x: Tensor) -> Tensor:
-    """It is `x * factor` that is rounded. A static grid with no `scale` measures one. Gradients pass through."""
-    rows = x.detach().reshape(-1, x.shape[-1])
-    if not len(rows):
-        return x
-    factor = None if factor is None else factor.to(x.device)
-    rows, groups = rows if factor is None else rows * factor, rows.shape[1] // grid.group_width(rows.shape[1])
-    outer = outer_scales_of(rows, grid) if scale is None else scale.to(x.device).expand(len(rows), groups, 1)
-    rows = rtn(rows[None], grid, None if outer is None else outer[None])[0].dequantize()
-    rounded = (rows if factor is None else rows / factor).view(x.shape).to(x.dtype)
-    return rounded + (x - x.detach()) if x.requires_grad else rounded
-
-
 def _rounded_cache(scales: list[Tensor], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     grid = Fp8Grid(WHOLE, height=WHOLE)
-    return rounded_input(grid, scales[0], None, keys), rounded_input(grid, scales[1], None, values)
+    return Rounding(grid, scales[0])(keys), Rounding(grid, scales[1])(values)
 
 
 def _match(lazy: LazyModel, linears: Sequence[Linear], offered: list[str]) -> tuple[dict[str, str], list[str]]:

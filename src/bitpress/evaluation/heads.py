@@ -29,10 +29,10 @@ def kind_of_head(model: Any) -> HeadKind:
 
 def outputs_of(forwards: Sequence[Forward]) -> Tensor:
     """`[token, width]`, of batches that have run to the end."""
-    found = [forward.outputs for forward in forwards if forward.outputs is not None]
+    found = [one.padding.real_rows(one.outputs) for one in forwards if one.outputs is not None]
     if len(found) < len(forwards):
         raise Unscorable("What the model does after its last layer cannot be followed, so it cannot be scored.")
-    return torch.cat([one.flatten(0, -2).float() for one in found]) if found else torch.empty(0, 0)
+    return torch.cat(found).float() if found else torch.empty(0, 0)
 
 
 def choices(outputs: Tensor, kind: HeadKind) -> Tensor:

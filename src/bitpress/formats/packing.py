@@ -15,7 +15,7 @@ def symmetric(codes: Tensor, scales: Tensor, scheme: Scheme, **more: Any) -> Qua
     """`scales` may have one row for all outputs, or one for each block of them."""
     grid, scales = scheme.grid, scales.float().reshape(len(scales) if scales.dim() else 1, -1)
     height = grid.height if grid.height > 1 else len(codes) // len(scales)
-    scales = scales.repeat_interleave(height, 0)[: len(codes)]
+    scales = scales.repeat_interleave(height, 0)[: len(codes)] if height != 1 else scales
     zeros = torch.full_like(scales, grid.middle if isinstance(grid, IntGrid) else 0, dtype=torch.uint8)
     return Quantized(codes, scales, zeros, grid, **more)
 

@@ -24,7 +24,10 @@ add_moments, add_ranges = cuda_moments.add_moments, cuda_moments.add_ranges
 
 def grouped_product(rows: Tensor, weights: Tensor, sizes: Sequence[int]) -> Tensor:
     """Torch has one kernel for this on Hopper and later data-centre GPUs. Elsewhere it would wait for the sizes."""
-    native = rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+    native = rows.dtype == weights.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (
+        9,
+        10,
+    )
     if not native or rows.requires_grad or any(side % 8 for side in weights.shape[1:]) or len(sizes) >= 1024:
         return reference.grouped_product(rows, weights, sizes)
     ends = cuda_moments.bounds(sizes, rows.device)[1:]

@@ -62,7 +62,7 @@ def add_ranges(amax: Tensor, abs_sum: Tensor, rows: Tensor) -> None:
 
 def grouped_product(rows: Tensor, weights: Tensor, sizes: Sequence[int]) -> Tensor:
     """Each group of `rows [token, in]` times its own of `weights [group, in, out]`."""
-    return torch.cat([own @ weights[member] for member, own in enumerate(rows.split(list(sizes))) if len(own)])
+    return torch.cat([x @ weights[member].to(x.dtype) for member, x in enumerate(rows.split(list(sizes))) if len(x)])
 
 
 def add_rows(into: Tensor, places: Tensor, rows: Tensor) -> None:

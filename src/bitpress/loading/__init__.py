@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..evaluation.decoded import Decoded, Rounding
+from ..evaluation.decoded import Decoded
 from ..formats.reader import QuantizedCheckpoint
 from ..model.building import from_state
 from ..model.cache import cache_through
 from ..model.interception import MatmulInterceptor
 from ..model.lazy import without_progress_bars
 from ..model.linears import Linear
+from ..model.rounding import Rounding
 from ..runtime.progress import Progress
 
 

@@ -20,7 +20,7 @@ from ..kernels.reference import WIDEST_SEARCH, nearest
 from ..runtime.devices import fast_float, sweep_inputs
 from .observers import Statistics
 
-STRIPS = 16  # that a Hessian is reordered in, each of which is copied
+STRIPS, LEAST_STRIP = 16, 512  # a Hessian is reordered in strips, each of which is copied
 OWN_SHRINKAGE, COMMON_SHRINKAGE = 0.2, 1.5  # of a channel's own variance, and of the median one
 MOST_SPREAD = 1e5  # the largest entry of the damped Hessian's diagonal, over the smallest
 
@@ -50,7 +50,7 @@ def factorize(inputs: Statistics, grid: Grid) -> HessianFactor:
     order = _order(damped, grid.group_width(power.shape[1]), within=not vectors)
     damped = damped.gather(1, order)
 
-    upper, side = inputs.hessian, max(512, -(-power.shape[1] // STRIPS))
+    upper, side = inputs.hessian, max(LEAST_STRIP, -(-power.shape[1] // STRIPS))
     for strip in upper.split(side, 2):
         strip.copy_(take_rows(strip, order))
     for strip in upper.split(side, 1):

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..errors import OptionError
 from .lazy import LazyModel
+from .padding import real_rows
 
 Update = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From keys and values to those that attention then uses."""
@@ -52,7 +53,7 @@ class CacheObserver:
         self.amax = torch.zeros(2)
 
     def __call__(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        amax = torch.stack([keys.abs().max(), values.abs().max()]).float()
+        amax = torch.stack([real_rows(x.transpose(1, 2)).abs().max() for x in (keys, values)]).float()
         self.amax = torch.maximum(self.amax.to(amax), amax)
         return keys, values
 

@@ -23,6 +23,7 @@ from .batch import Batch
 from .interception import PRODUCTS
 from .lazy import LazyModel
 from .offload import ActivationOffload, Offloaded
+from .padding import Padding, running
 
 ON_DEVICE = Offloaded(None)
 
@@ -34,6 +35,7 @@ class Call:
     block: int
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    padding: Padding
     offloaded: Offloaded = ON_DEVICE
 
     def run(self, block: nn.Module, *, last: bool) -> Any:
@@ -41,7 +43,8 @@ class Call:
         self.offloaded.restore()
         args = self.args if last or not self.args else (self.args[0].clone(), *self.args[1:])
         try:
-            return type(block).forward(block, *args, **self.kwargs)
+            with running(self.padding):
+                return type(block).forward(block, *args, **self.kwargs)
         except (torch.OutOfMemoryError, MemoryError, BitpressError):
             raise
         except Exception as error:
@@ -71,13 +74,19 @@ class Forward(threading.Thread):
     """
 
     def __init__(
-        self, lazy: LazyModel, inputs: dict[str, Tensor], offload: ActivationOffload, to_end: bool, to_head: bool
+        self,
+        lazy: LazyModel,
+        batch: Batch,
+        device: torch.device,
+        offload: ActivationOffload,
+        to_end: bool,
+        to_head: bool,
     ) -> None:
         """Unless it goes on `to_end`, it stops after the last block. One that does shows if the model loops."""
         super().__init__(daemon=True)
         self.call: Call | None = None
-        self.tokens, self.length = inputs["input_ids"].numel(), inputs["input_ids"].shape[1]
-        self._model, self._inputs, self._depth = lazy.model, inputs, len(lazy.blocks)
+        self.padding, self.tokens, self.length = Padding(batch.lengths, device), sum(batch.lengths), batch.ids.shape[1]
+        self._model, self._inputs, self._depth = lazy.model, batch.inputs(device), len(lazy.blocks)
         self._to_end, self._to_head, self._logits = to_end or to_head, to_head, None
         self.outputs: Tensor | None = None
         """Once it has gone `to_head` in a model that writes no text: what that gives, for each token if it can."""
@@ -169,7 +178,7 @@ def paused(
         module.forward = partial(_pause, index)
     try:
         for batch in batches:
-            forwards.append(Forward(lazy, batch.inputs(device), offload, not forwards, to_head))
+            forwards.append(Forward(lazy, batch, device, offload, not forwards, to_head))
             forwards[-1].start()
             forwards[-1]._wait()
             report(1)
@@ -215,12 +224,17 @@ class _ProductsOnMainThread(TorchFunctionMode):
 
 
 def _pause(block: int, *args: Any, **kwargs: Any) -> Any:
-    return _hand_over(Call(block, args, kwargs))
+    return _hand_over(Call(block, args, kwargs, _this_forward().padding))
+
+
+def _this_forward() -> Forward:
+    forward = threading.current_thread()
+    assert isinstance(forward, Forward)
+    return forward
 
 
 def _hand_over(work: Call | Callable[[], Tensor]) -> Any:
-    forward = threading.current_thread()
-    assert isinstance(forward, Forward)
+    forward = _this_forward()
     forward._calls.put(work)
     output = forward._outputs.get()
     if output is _Abandoned:

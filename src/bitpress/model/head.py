@@ -33,11 +33,13 @@ class Head:
         if head is None or call is None or len(call.args) != 1 or call.args[0].is_meta or call.args[0].dim() != 3:
             raise Unscorable(f"{name} does not hand its last hidden state to an output head, so it cannot be scored.")
         call.offloaded.restore()
-        states = call.args[0][:, :-1].flatten(0, 1).clone()
+        whole, states = call.args[0].shape[:2] == forward.padding.shape, call.args[0][0, :1].clone()
+        if whole:
+            states = torch.cat([row[: n - 1] for row, n in zip(call.args[0], forward.padding.lengths, strict=True)])
         sample = type(head).forward(head, states[None, :1]).as_subclass(_Traced)
         sample.replay = lambda logits: logits
         finished = forward.finish(sample)
-        if not isinstance(finished, _Traced) or len(states) != forward.tokens - forward.tokens // forward.length:
+        if not (isinstance(finished, _Traced) and whole):
             raise Unscorable(f"What {name} does around its output head cannot be followed, so it cannot be scored.")
         for chunk in states.split(step):
             yield finished.replay(type(head).forward(head, chunk[None])).reshape(len(chunk), -1)

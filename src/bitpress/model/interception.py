@@ -12,18 +12,22 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..kernels import int8, int16
+from ..kernels.groups import Groups
 from ..runtime.devices import cpu_has_fast_int8, cpu_has_fast_int16
 from .attention import attention
+from .experts import grouped_product
 from .linears import Linear, Slot
+from .rounding import Rounding, round_groups
 
 # Where the input stands among each function's arguments. The weight comes next.
 PRODUCTS: dict[Any, int] = {
-    **dict.fromkeys([nn.functional.linear, torch.matmul, torch.mm, torch.bmm], 0),
+    **dict.fromkeys([nn.functional.linear, torch.matmul, torch.mm, torch.bmm, grouped_product], 0),
     **dict.fromkeys([Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm], 0),
     **dict.fromkeys([torch.addmm, torch.baddbmm], 1),
 }
 
-Observe = Callable[[Slot, Tensor], None]
+Observe = Callable[[str, Tensor, Groups | None], None]
+"""Is given a parameter and its input, and for a stack of experts, whose tokens those are."""
 Integers = type[int8.Int8Linear] | type[int16.Int16Linear] | None
 
 
@@ -35,7 +39,7 @@ def fastest_integers(device: torch.device, *, rough: bool) -> Integers:
 
 
 class MatmulInterceptor(TorchFunctionMode):
-    """While entered, calls `observe(slot, input)` before each product with one of `linears`.
+    """While entered, calls `observe` before each product with one of `linears`. Their experts' stacks count as a whole.
 
     `substitutes` are multiplied in place of the parameters that they are keyed by, and have the same shapes.
     `inputs` change what a product is given, and `tap` what it gives.
@@ -52,7 +56,7 @@ class MatmulInterceptor(TorchFunctionMode):
         substitutes: Mapping[str, Tensor] | None = None,
         in_bf16: bool = False,
         integers: Integers = None,
-        inputs: Mapping[Slot, Callable[[Tensor], Tensor]] | None = None,
+        inputs: Mapping[Slot, Rounding] | None = None,
         tap: Callable[[Slot, Tensor], Tensor] = lambda slot, output: output,
     ) -> None:
         super().__init__()
@@ -60,34 +64,70 @@ class MatmulInterceptor(TorchFunctionMode):
         self._model, self._observe, self._substitutes, self._in_bf16 = model, observe, substitutes or {}, in_bf16
         self._integers = integers
         self._rounded: dict[object, int8.Int8Linear | int16.Int16Linear] = {}
-        self._at = {linear.operand(linear.stored(model)).data_ptr(): linear for linear in linears}
+        self._at: dict[int, Linear] = {}
+        self._stacks: dict[int, Linear] = {}
+        for linear in linears:
+            stored = linear.stored(model)
+            self._at[linear.operand(stored).data_ptr()] = self._stacks[stored.data_ptr()] = linear
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.scaled_dot_product_attention:
             return attention(*args, **kwargs, in_bf16=self._in_bf16)
         place = PRODUCTS.get(func)
-        if place is None or len(args) < place + 2 or not (linear := self._at.get(args[place + 1].data_ptr())):
+        if place is None or len(args) < place + 2:
+            return func(*args, **kwargs)
+        weight = args[place + 1]
+        if not (linear := (self._stacks if weight.dim() == 3 else self._at).get(weight.data_ptr())):
             return func(*args, **kwargs)
         return self._tap(linear.slot, self._product(linear, func, args, kwargs))
 
     def _product(self, linear: Linear, func: Any, args: Any, kwargs: Any) -> Tensor:
         place = PRODUCTS[func]
         x, weight = args[place : place + 2]
-        if self._observe:
-            self._report(self._observe, linear, x, weight)
-        if self._inputs and x.shape[-1] == linear.shape[1]:
-            x = self._altered(self._inputs, linear, x, weight)
-            args = (*args[:place], x, *args[place + 1 :])
+        if x.shape[-1] == linear.shape[1]:  # or the weight is used the other way round
+            x = self._input(linear, x, weight, args[2] if func is grouped_product else None)
         if (substitute := self._substitutes.get(linear.parameter)) is not None:
             offset = weight.storage_offset() - linear.stored(self._model).storage_offset()
             weight = substitute.as_strided(weight.shape, weight.stride(), offset)
-            args = (*args[: place + 1], weight, *args[place + 2 :])
-        if not kwargs and (output := self._in_integers(func, args)) is not None:
+        if func is grouped_product:
+            return self._grouped(x, weight, args[2])
+        args = (*args[:place], x, weight, *args[place + 2 :])
+        return func(*args, **kwargs) if kwargs else self._fastest(func, args)
+
+    def _input(self, linear: Linear, x: Tensor, weight: Tensor, groups: Groups | None) -> Tensor:
+        """Shows the input to the observer, and returns it as the product is to have it."""
+        if linear.expert is None:
+            if self._observe:
+                self._observe(linear.parameter, x, None)
+            return self._inputs[linear.slot](x) if self._inputs and linear.slot in self._inputs else x
+        rows = x.reshape(-1, x.shape[-1])
+        dense = groups is None and weight.dim() == 3  # every expert at once, with zeros for others' tokens
+        groups = groups or (Groups(0, [x.shape[1]] * len(x)) if dense else Groups(linear.expert, [len(rows)]))
+        if self._observe and dense:
+            routed = x.any(-1)
+            self._observe(linear.parameter, x[routed], Groups(0, routed.sum(1).tolist()))
+        elif self._observe:
+            self._observe(linear.parameter, rows, groups)
+        if not self._inputs:
+            return x
+        experts = range(groups.first, groups.members.stop)
+        return round_groups([self._inputs.get((linear.parameter, one)) for one in experts], rows, groups).view_as(x)
+
+    def _grouped(self, x: Tensor, stack: Tensor, groups: Groups) -> Tensor:
+        if not x.is_cpu:
+            return grouped_product(x.bfloat16() if self._in_bf16 else x, stack, groups).to(x.dtype)
+        # A CPU has no launches to save, and its integer products take one matrix.
+        each = enumerate(x.split(list(groups.sizes)), groups.first)
+        outputs = [self._fastest(torch.mm, (rows, stack[expert])) for expert, rows in each if len(rows)]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _fastest(self, func: Any, args: Any) -> Tensor:
+        if (output := self._in_integers(func, args)) is not None:
             return output
-        if self._in_bf16 and x.dtype == torch.float32 and not kwargs:
+        if self._in_bf16 and args[PRODUCTS[func]].dtype == torch.float32:
             return _multiply(func, *(arg if arg is None else arg.bfloat16() for arg in args)).float()
-        return func(*args, **kwargs) if kwargs else _multiply(func, *args)
+        return _multiply(func, *args)
 
     def _in_integers(self, func: Any, args: Any) -> Tensor | None:
         place = PRODUCTS[func]
@@ -103,30 +143,11 @@ class MatmulInterceptor(TorchFunctionMode):
         biases = [bias for bias in (*args[:place], *args[place + 2 :]) if bias is not None]
         return output.add_(*biases) if biases else output
 
-    def _altered(
-        self, inputs: Mapping[Slot, Callable[[Tensor], Tensor]], first: Linear, x: Tensor, weight: Tensor
-    ) -> Tensor:
-        if weight.dim() == 2 or first.expert is None:
-            return inputs[first.slot](x) if first.slot in inputs else x
-        pairs = zip(x, weight, strict=True)
-        return torch.stack([self._altered(inputs, self._at[matrix.data_ptr()], rows, matrix) for rows, matrix in pairs])
-
-    def _report(self, observe: Observe, first: Linear, x: Tensor, weight: Tensor) -> None:
-        if x.shape[-1] != first.shape[1]:
-            return  # the weight is used the other way round
-        if weight.dim() == 2 or first.expert is None:
-            observe(first.slot, x)
-            return
-        # Every expert at once. Tokens that were not routed to an expert reach it as zeros.
-        for rows, matrix in zip(x, weight, strict=False):
-            if linear := self._at.get(matrix.data_ptr()):
-                observe(linear.slot, rows[rows.any(-1)])
-
 
 def _multiply(product: Any, *operands: Any) -> Tensor:
     """On a CPU, oneDNN compiles a bfloat16 product anew for each number of rows, which can take as long as the product.
 
-    Experts and ragged rows bring a new number every time, so round it up.
+    Experts and ragged batches bring a new number every time, so round it up.
     """
     place = PRODUCTS[product]
     x, weight = operands[place : place + 2]

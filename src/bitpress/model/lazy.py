@@ -25,8 +25,10 @@ from transformers.utils.logging import set_tqdm_hook
 from ..checkpoint.source import Source, Stored
 from ..config.options import Options
 from ..errors import BitpressError, listing
-from ..runtime.devices import fast_float, working_dtype
+from ..runtime.devices import fast_float, moved, working_dtype
+from .batch import Batching
 from .building import build, writes_text
+from .experts import prepare_experts
 
 _MEDIA = re.compile(r"\b(vision|visual|image|audio|speech|multi_modal|connector)[_.]")
 
@@ -68,6 +70,7 @@ class LazyModel:
 
         stack = self._find_stack()
         self.blocks: list[nn.Module] = list(stack)
+        self.in_batches = Batching.of(self.model, prepare_experts(self.blocks))
         self._stack_prefix = self._names[stack] + "."
         self._towers = tuple(
             f"{name}."
@@ -188,10 +191,10 @@ class LazyModel:
         return loaded
 
     def _load(self, block: int | None, names: list[str], tensors: Mapping[str, Tensor], device: torch.device) -> None:
-        state = dict(tensors)
+        state = {name: moved(values, device) for name, values in tensors.items()}
         for name in names:
             if name in self.tied and (first := self.origins[name][0]).part is None:
-                state[name] = tensors[first.name]
+                state[name] = state[first.name]
         config = LoadStateDictConfig(
             weight_mapping=self._rules,
             device_map={"": device},
@@ -321,6 +324,7 @@ def open_model(
     free, stored = options.dtype == "auto", stored_dtype(source, options)
     working = working_dtype(device, stored) if free and to_run else stored
     in_bf16 = free and working == torch.float32 != fast_float(device)
+    source.pins = to_run and device.type == "cuda"
     return LazyModel(source, working, options.trust_remote_code, in_bf16, config)
 
 

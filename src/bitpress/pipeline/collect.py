@@ -1,6 +1,6 @@
 """Runs a loaded block on every batch, and collects the Hessians and ranges of its linears' inputs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,12 +11,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..distributed.pooling import pool
 from ..distributed.shard import BlockShard
 from ..errors import BitpressError
+from ..kernels.groups import Groups
 from ..methods.observers import InputObserver
 from ..model.forward import Forward
 from ..model.inputs import SharedInput
 from ..model.interception import MatmulInterceptor
 from ..model.lazy import LazyModel
 from ..model.linears import Linear, Slot
+from ..model.padding import real_rows
 from ..planning.schedule import Part
 from .job import Job
 
@@ -39,7 +41,7 @@ def collect_hessians(
     counts: Callable[[Slot, Forward | None], bool] = lambda slot, batch: True,
     on_output: Callable[[Forward, Any], None] = lambda batch, output: None,
 ) -> list[SharedInput]:
-    """The inputs of `part`, in the order that the block uses them, and then those that it never uses.
+    """The inputs of `part`, in the order that the block uses them. Stacked experts' and unused ones come last.
 
     If `advancing`, each batch takes its output, shows it to `on_output`, and goes on to the next block.
     `counts` says whether a batch goes into an input's Hessian.
@@ -47,12 +49,23 @@ def collect_hessians(
     lazy, needs, inputs = job.lazy, job.schedule.needs, dict[Slot, SharedInput]()
     readers = WeakIdKeyDictionary()  # for each input tensor still alive: its `SharedInput`, and its version then
 
+    stacks = {x: (own, InputObserver(width, job.device, needs, len(own))) for x, (own, width) in _stacks(part).items()}
+
     def join(slot: Slot, shared: SharedInput | None) -> None:
+        if slot[1] is not None:
+            experts, observer = stacks[slot[0]]
+            shared = SharedInput([], observer, experts.index(slot[1]))
         inputs[slot] = shared or SharedInput([], InputObserver(part[slot][0].shape[1], job.device, needs))
         inputs[slot].linears += part[slot]
 
-    def observe(slot: Slot, x: Tensor) -> None:
-        if slot not in part:
+    def observe(parameter: str, x: Tensor, groups: Groups | None) -> None:
+        if groups and parameter in stacks:
+            experts, observer = stacks[parameter]
+            groups, rows = groups.within(experts, x)
+            if len(rows):
+                observer.add_ranges(rows := as_rows(rows, lazy.in_bf16), sink_rows, groups)
+                observer.add_moments(rows, None, sink_rows, groups)
+        if (slot := (parameter, None)) not in part:
             return
         if slot not in inputs:
             shared, version = readers.get(x, (None, None))
@@ -62,7 +75,7 @@ def collect_hessians(
             observer, rows = inputs[slot].observer, as_rows(x, lazy.in_bf16)
             observer.add_ranges(rows, sink_rows)
             if counts(slot, batch):
-                observer.add_moments(rows, row_length(part[slot][0], rows, batch), sink_rows)
+                observer.add_moments(rows, first_tokens(part[slot][0], rows, batch), sink_rows)
 
     held, tokens = filter(shard.holds, job.schedule.linears(shard.index)), sum(one.tokens for one in batches)
     interceptor = MatmulInterceptor(lazy.model, held, observe, in_bf16=lazy.in_bf16, integers=job.schedule.integers)
@@ -84,11 +97,21 @@ def collect_hessians(
     for slot in (slot for slot in [*order, *part] if slot not in inputs):
         join(slot, inputs.get(order.get(slot, slot)))
     found = list(dict.fromkeys(inputs[slot] for slot in [*order, *part]))
-    for shared in (shared for shared in found if not shard.owns(shared.linears[0])):
-        pool(shared.observer, job.ranks)
+    observers = {shared.observer: shared.linears[0] for shared in found}
+    for observer in (observer for observer, reader in observers.items() if not shard.owns(reader)):
+        pool(observer, job.ranks)
     job.heap.trim()
-    for shared in found:
-        require_finite(lazy, shared.linears[0], shared.observer.is_finite())
+    require_finite(lazy, {reader: observer.is_finite() for observer, reader in observers.items()})
+    return found
+
+
+def _stacks(part: Part) -> dict[str, tuple[range, int]]:
+    """For each stack of experts, those that are to be observed, and the width of their input."""
+    found: dict[str, tuple[range, int]] = {}
+    for (parameter, expert), linears in part.items():
+        if expert is not None:
+            first = found[parameter][0].start if parameter in found else expert
+            found[parameter] = range(first, expert + 1), linears[0].shape[1]
     return found
 
 
@@ -97,19 +120,21 @@ def run_through(job: Job, shard: BlockShard, batches: Sequence[Forward], seconds
     collect_hessians(job, shard, batches, {}, job.reporter(seconds), advancing=True)
 
 
-def require_finite(lazy: LazyModel, reader: Linear, finite: bool) -> None:
-    if not finite:
+def require_finite(lazy: LazyModel, finite: Mapping[Linear, Tensor]) -> None:
+    """All are asked at once, as each question makes the host wait for a GPU."""
+    answers = torch.stack(list(finite.values())).tolist() if finite else []
+    if reader := next((linear for linear, sound in zip(finite, answers, strict=True) if not sound), None):
         remedy = (
             "Use --dtype bfloat16." if lazy.dtype == torch.float16 else "Check that the source runs in transformers."
         )
-        raise BitpressError(f"The input of {reader.name} is not finite in {lazy.dtype}. {remedy}")
+        name = reader.name if reader.expert is None else reader.parameter
+        raise BitpressError(f"The input of {name} is not finite in {lazy.dtype}. {remedy}")
 
 
-def row_length(reader: Linear, rows: Tensor, batch: Forward | None) -> int | None:
-    """The length of the batch's sequences, if `rows` are those, whole and in order. An expert gets only some tokens."""
-    return batch.length if batch and len(rows) == batch.tokens and not reader.is_expert else None
+def first_tokens(reader: Linear, rows: Tensor, batch: Forward | None) -> Tensor | None:
+    """Where the batch's sequences begin, if `rows` are those, whole and in order. An expert gets only some tokens."""
+    return batch.padding.firsts if batch and len(rows) == batch.tokens and not reader.is_expert else None
 
 
 def as_rows(x: Tensor, in_bf16: bool) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    return rows.bfloat16() if in_bf16 else rows
+    return real_rows(x).bfloat16() if in_bf16 else real_rows(x)

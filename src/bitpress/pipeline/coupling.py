@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from ..distributed.shard import BlockShard
 from ..errors import BitpressError, gist
 from ..methods.coupled import NEIGHBOURS, couplings
-from ..model.batch import Batch, in_batches
+from ..model.batch import Batch, Batching
 from ..model.forward import Forward, StopBlock
 from ..model.interception import MatmulInterceptor
 from ..model.linears import Linear, Slot
+from ..model.padding import real_rows
 from ..model.tracing.probe import random_signs
 from ..runtime.devices import deterministic
 from .job import Job
@@ -21,7 +22,7 @@ from .job import Job
 GRADIENT_TOKENS = 1024  # on each rank, and the rest of a row
 
 
-def in_coupling_batches(rows: list[list[int]], most_tokens: int) -> list[Batch]:
+def in_coupling_batches(in_batches: Batching, rows: list[list[int]], most_tokens: int) -> list[Batch]:
     """The rows that couplings are measured on come first, in batches of their own, whatever the batch size."""
     count = sum(before < GRADIENT_TOKENS for before in list(accumulate(map(len, rows), initial=0))[:-1])
     return in_batches(rows[:count], most_tokens) + in_batches(rows[count:], most_tokens)
@@ -56,25 +57,29 @@ def measure_couplings(job: Job, shard: BlockShard, forwards: Sequence[Forward]) 
 
 def _gradients(shard: BlockShard, linears: Sequence[Linear], forward: Forward) -> dict[Slot, Tensor]:
     """The gradients `[token, out]` at the first linears' outputs, of a random sum over the next linear's outputs."""
-    inputs: dict[Slot, Tensor] = {}
+    inputs: dict[str, Tensor] = {}
     outputs: dict[Slot, Tensor] = {}
     found: dict[Slot, Tensor] = {}
 
+    def observe(parameter: str, x: Tensor, _: object) -> None:
+        inputs[parameter] = x
+
     def tap(slot: Slot, output: Tensor) -> Tensor:
-        if slot in inputs and inputs[slot] is next(iter(inputs.values())):
+        if slot[0] in inputs and inputs[slot[0]] is next(iter(inputs.values())):
             outputs[slot] = output.detach().requires_grad_()
             return outputs[slot].clone()
         if not (outputs and output.requires_grad):
             return output
         with deterministic(output.device):
-            gradients = torch.autograd.grad(output, list(outputs.values()), random_signs(output), allow_unused=True)
+            rows = real_rows(output)
+            gradients = torch.autograd.grad(rows, list(outputs.values()), random_signs(rows), allow_unused=True)
         found.update((slot, x.flatten(0, -2)) for slot, x in zip(outputs, gradients, strict=True) if x is not None)
         if not found:
             return output.detach()
         raise StopBlock
 
     assert forward.call is not None
-    interceptor = MatmulInterceptor(shard.lazy.model, linears, inputs.__setitem__, in_bf16=shard.lazy.in_bf16, tap=tap)
+    interceptor = MatmulInterceptor(shard.lazy.model, linears, observe, in_bf16=shard.lazy.in_bf16, tap=tap)
     try:
         with torch.enable_grad(), suppress(StopBlock), shard.alone(), interceptor:
             forward.call.run(shard.block, last=False)

@@ -1,6 +1,7 @@
 """What needs no calibration goes from the source to the output tensor by tensor, with no block ever loaded."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -15,8 +16,9 @@ from ..model.lazy import LazyModel
 from ..model.linears import Linear
 from ..planning.costs.memory import READ_BYTES
 from ..planning.plan import Plan
+from ..runtime.devices import moved
 from .job import Job
-from .solve import error_rows, outer_scales_for, relative_error, with_input_factor
+from .solve import error_rows, input_factor, outer_scales_for, relative_error
 from .writer import OutputWriter
 
 T = TypeVar("T")
@@ -36,7 +38,7 @@ def write_outside_blocks(job: Job, writer: OutputWriter) -> None:
 
     for name, scheme in plan.rounded.items():
         (weight,) = source.read([f"{name}.weight"]).values()
-        solved = _nearest(plan, scheme, weight, outer_scales_of(weight, scheme.grid))
+        solved = _nearest(plan, scheme, weight, outer_scales_of(weight[None], scheme.grid))
         parts = plan.format.encode(solved, scheme, plan.dtype)
         writer.write({f"{name}.{part}": values for part, values in parts.items()})
 
@@ -65,7 +67,7 @@ def round_to_nearest(job: Job, writer: OutputWriter) -> None:
                 tensors = next(read)
                 stacks = {linear.parameter for linear in linears if linear.stacked_in_source}
                 tensors |= {stack: lazy.converted(stack, tensors) for stack in stacks}
-                weights = {linear: linear.cut_from(tensors).to(job.device) for linear in linears}
+                weights = {linear: moved(linear.cut_from(tensors), job.device) for linear in linears}
                 del tensors
                 _round(weights, writer)
                 progress.reach(done := done + sum(linear.count for linear in linears))
@@ -77,17 +79,19 @@ def round_to_nearest(job: Job, writer: OutputWriter) -> None:
 def _round(weights: dict[Linear, torch.Tensor], writer: OutputWriter) -> None:
     outer = outer_scales_for(writer.plan, weights.__getitem__)
     for linear, weight in weights.items():
-        solved = _nearest(writer.plan, writer.plan.schemes[linear], weight, outer(linear, weight))
+        solved = _nearest(writer.plan, writer.plan.schemes[linear], weight, outer([linear], weight[None]))
         writer.put(linear, solved)
         if not writer.plan.options.no_eval:
-            writer.record.errors[linear.name] = relative_error(weight[error_rows(linear)], solved[error_rows(linear)])
+            rows = error_rows(len(weight))
+            writer.record.errors[linear.name] = relative_error(weight[rows], solved[rows])
         if writer.dump:
             writer.dump.add_ranges(linear, weight)
 
 
 def _nearest(plan: Plan, scheme: Scheme, weight: torch.Tensor, outer: torch.Tensor | None) -> Quantized:
-    solved = rtn(weight[None], scheme.grid, None if outer is None else outer[None])[0]
-    return with_input_factor(solved, None) if plan.format.has_input_factor(scheme) else solved
+    solved = rtn(weight[None], scheme.grid, outer)[0]
+    applies = plan.format.has_input_factor(scheme)
+    return replace(solved, input_factor=input_factor(None, weight.shape[1], weight.device) if applies else None)
 
 
 def _chunks(lazy: LazyModel, jobs: Sequence[tuple[list[str], list[T]]]) -> Iterator[tuple[list[str], list[T]]]:

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from ..model.batch import Batch, in_batches
+from ..model.batch import Batch
 from ..model.forward import Forward, paused
 from ..model.offload import ActivationOffload
 from .coupling import in_coupling_batches
@@ -21,7 +21,8 @@ def embed(
     """
     rows, ranks, size = [row.ids for row in job.calibration.rows], job.ranks, job.budget.batch_tokens
     own, sinks = ranks.rows(rows), [[token] for token in job.calibration.sink_tokens(job.lazy)]
-    batches = stream.in_batches(own) if stream else in_coupling_batches(own, size)
+    in_batches = job.lazy.in_batches
+    batches = stream.in_batches(own) if stream else in_coupling_batches(in_batches, own, size)
     batches += in_batches(sinks[ranks.rank :: min(ranks.size, len(rows))], size) if own else []
     traced = stream or any(plan.folds for plan in job.schedule.plans)
     probes = in_batches([(max(rows, key=len) * PROBE_TOKENS)[:PROBE_TOKENS]], size) if traced else []

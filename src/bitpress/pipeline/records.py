@@ -19,7 +19,7 @@ from .writer import OutputWriter
 
 def record_inputs(job: Job, writer: OutputWriter, smoothing: Smoothing, inputs: Sequence[SharedInput]) -> None:
     for shared in inputs:
-        tokens = shared.observer.tokens
+        tokens = shared.tokens
         for linear in (linear for linear in shared.linears if linear in writer.plan.schemes):
             if linear.is_expert:
                 writer.record.tokens[linear.name] = tokens
@@ -29,7 +29,7 @@ def record_inputs(job: Job, writer: OutputWriter, smoothing: Smoothing, inputs: 
                 raise BitpressError(f"No text reaches {linear.name}, so it can have no static scale. --skip it.")
             if writer.dump:
                 weight = linear.weight(job.lazy)
-                writer.dump.add_ranges(linear, weight, shared.observer.ranges.amax, smoothing.factor(linear))
+                writer.dump.add_ranges(linear, weight, shared.observer.amax[shared.member], smoothing.factor(linear))
                 if writer.plan.smooths:
                     writer.dump.add_smoothed({f"{linear.name}.weight": smoothing.weight(linear).to(weight.dtype)})
 
@@ -59,8 +59,8 @@ def finish_block(
             writer.dump.add_smoothed(changed)
     if smoothing.failed:
         record.warnings += [f"Smoothing through {', '.join(smoothing.failed)} changed the layer, so it was left out."]
-    if solver.unfactorized:
-        record.warnings += [f"{listing(solver.unfactorized)} had unusable statistics, and were rounded to nearest."]
+    if unfactorized := solver.unfactorized():
+        record.warnings += [f"{listing(unfactorized)} had unusable statistics, and were rounded to nearest."]
     for warning in record.warnings:
         job.progress.warn(warning)
     record.errors, record.weight_errors = solver.errors, solver.weight_errors

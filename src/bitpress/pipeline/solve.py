@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -15,9 +16,9 @@ from ..grids import CodebookGrid, Grid, Quantized, storable
 from ..methods.aqlm import Search, aqlm
 from ..methods.coupled import NEIGHBOURS, coupled_gptq
 from ..methods.gptq import HessianFactor, factorize, gptq
-from ..methods.observers import Statistics
+from ..methods.observers import ERROR_TOKENS, Statistics
 from ..methods.rtn import outer_scales_of, rtn
-from ..model.inputs import SharedInput
+from ..model.inputs import SharedInput, observed, statistics_of
 from ..model.linears import Linear
 from ..model.siblings import in_any_expert, matrix_name
 from ..planning.plan import Plan
@@ -29,37 +30,39 @@ from .job import Job
 ERROR_ROWS = 64  # a linear's error is measured on between this many outputs and twice as many
 
 
-def error_rows(linear: Linear) -> slice:
+def error_rows(outputs: int) -> slice:
     """The step is odd, so that it does not pick the same place in every head."""
-    return slice(None, None, (linear.shape[0] // ERROR_ROWS - 1) | 1 if linear.shape[0] > ERROR_ROWS else 1)
+    return slice(None, None, (outputs // ERROR_ROWS - 1) | 1 if outputs > ERROR_ROWS else 1)
 
 
 def relative_error(exact: Tensor, solved: Quantized, inputs: Tensor | None = None) -> Tensor:
-    """The error of the outputs for `inputs [token, in]`, or without any, of the weights."""
+    """For each matrix, the error of its outputs for `inputs [..., token, in]`, or without any, of its weights."""
     both = torch.stack([solved.dequantize() - exact, exact.float()])
-    miss, size = (both if inputs is None or not len(inputs) else both @ inputs.T).flatten(1).norm(dim=1)
+    miss, size = (both if inputs is None else both @ inputs.mT).flatten(-2).norm(dim=-1)
     return (miss / size).nan_to_num(0, 0)
 
 
-def outer_scales_for(plan: Plan, weight_of: Callable[[Linear], Tensor]) -> Callable[[Linear, Tensor], Tensor | None]:
-    """A function from a linear and its weight to its outer scales, which may depend on its siblings' weights."""
+def outer_scales_for(
+    plan: Plan, weight_of: Callable[[Linear], Tensor]
+) -> Callable[[Sequence[Linear], Tensor], Tensor | None]:
+    """A function from linears and their stacked weights to outer scales, which may depend on their siblings'."""
 
     @cache
     def amax(matrix: str) -> Tensor:
         extremes = [x for linear in plan.siblings[matrix] for x in weight_of(linear).aminmax()]
-        return torch.stack(extremes).abs().max().float()
+        return torch.stack(extremes).abs().max()
 
-    def outer_scales(linear: Linear, weight: Tensor) -> Tensor | None:
-        grid = plan.schemes[linear].grid
-        return outer_scales_of(weight, grid, amax(matrix_name(linear.name)) if grid.spans_siblings else None)
+    def outer_scales(linears: Sequence[Linear], weights: Tensor) -> Tensor | None:
+        grid = plan.schemes[linears[0]].grid
+        largest = torch.stack([amax(matrix_name(x.name)) for x in linears]).float() if grid.spans_siblings else None
+        return outer_scales_of(weights, grid, largest)
 
     return outer_scales
 
 
-def with_input_factor(weight: Quantized, factor: Tensor | None) -> Quantized:
+def input_factor(factor: Tensor | None, width: int, device: torch.device) -> Tensor:
     """For an engine that divides the input by the smoothing factor itself, and wants one even if there is none."""
-    inverse = weight.scales.new_ones(weight.shape[1]) if factor is None else storable(1 / factor)
-    return replace(weight, input_factor=inverse)
+    return torch.ones(width, device=device) if factor is None else storable(1 / factor)
 
 
 class Solver:
@@ -74,7 +77,9 @@ class Solver:
         self._couplings: dict[Linear, Tensor] = {}
         self.errors: dict[str, Tensor] = {}
         self.weight_errors: dict[str, Tensor] = {}
-        self.unfactorized: list[str] = []
+        self._failed: list[tuple[list[list[Linear]], Tensor]] = []
+        self._input_factor = cache(input_factor)  # experts share both
+        self._input_scale = cache(lambda grid, key: grid.tensor_scale(self._amax[key]))
 
     def solve(self, inputs: Sequence[SharedInput], couplings: Mapping[Linear, Tensor], *, last: bool) -> Solved:
         """Yields each weight as it is done. The `last` solver to use the Hessians may overwrite them."""
@@ -82,70 +87,110 @@ class Solver:
         parts = [replace(one, linears=own) for one in inputs for kind, own in one.split(self._kind).items() if kind]
         if self._plan.needs.ranges:
             self._measure_amax(parts)
-        part_of = {linear: part for part in parts for linear in part.linears}
         solved = solve_divided(self._shard, parts, self._plan.schemes, lambda own, rows: self._solve(own, rows, last))
-        return ((linear, self._finished(linear, weight, part_of[linear])) for linear, weight in solved)
+        return ((linear, self._finished(linear, weight)) for linear, weight in solved)
+
+    def unfactorized(self) -> list[str]:
+        """The linears so far whose Hessians had no factor."""
+        failed = torch.cat([flags for _, flags in self._failed]).tolist() if self._failed else []
+        pairs = zip((linears for batch, _ in self._failed for linears in batch), failed, strict=True)
+        return [linear.name for linears, bad in pairs if bad for linear in linears]
 
     def _solve(self, parts: list[SharedInput], rows: Mapping[Linear, slice], last: bool) -> Solved:
-        self._rows, users = rows, Counter(part.observer for part in parts)
+        self._rows, users = rows, Counter((part.observer, part.member) for part in parts)
 
-        def statistics(part: SharedInput) -> Statistics:
-            users[part.observer] -= 1
-            keep = not last or users[part.observer] > 0
-            factor = self.smoothing.factor(part.linears[0])
-            return part.observer.statistics(keep=keep).divided(factor, in_place=not keep)
+        def statistics(batch: Sequence[SharedInput]) -> Statistics:
+            keys = [(part.observer, part.member) for part in batch]
+            keep = not last or any(users[key] > 1 for key in keys)
+            users.subtract(keys)
+            return statistics_of(batch, keep=keep).divided(self._factors(batch), in_place=not keep)
 
-        for scheme, batch in self._alike(parts):
+        for scheme, batch in self._of_one_width(parts):
             if isinstance(scheme.grid, CodebookGrid):
                 for part in batch:
-                    yield from self._fit_codebooks(part, scheme.grid, statistics(part))
+                    yield from self._fit_codebooks(part, scheme.grid, statistics([part]))
                 continue
-            solved = self._round(batch, scheme, statistics)
-            for place, part in enumerate(batch):
-                start = 0
-                for linear in part.linears:
-                    self._job.advance((outputs := self._outputs(linear)) * linear.shape[1] * self._seconds)
-                    yield linear, solved[place, start : start + outputs]
-                    start += outputs
+            # First, so that no copy of the weights is held beside it.
+            cholesky = self._factorize(batch, statistics(batch), scheme.grid) if scheme.uses_gptq else None
+            start = 0
+            for alike in (list(own) for _, own in groupby(batch, self._shape)):
+                members, start = slice(start, start + len(alike)), start + len(alike)
+                yield from self._round(alike, scheme, cholesky and cholesky[members], statistics)
+            del cholesky
 
     def _round(
-        self, batch: list[SharedInput], scheme: Scheme, statistics: Callable[[SharedInput], Statistics]
-    ) -> Quantized:
-        """The linears of each input are stacked into one matrix, and the matrices into one batch."""
-        if scheme.uses_gptq:  # first, so that no copy of the weights is held beside it
-            cholesky = self._factorize(batch, Statistics.join([statistics(part) for part in batch]), scheme.grid)
-        weights = {linear: self.smoothing.weight(linear) for part in batch for linear in part.linears}
-        each = [x[self._rows[one]] for one in weights if (x := self._outer_scales(one, weights[one])) is not None]
-        outer = torch.cat(each).unflatten(0, (len(batch), -1)) if each else None
-        weight = torch.cat([x[self._rows[one]] for one, x in weights.items()]).unflatten(0, (len(batch), -1))
-        del weights
+        self,
+        batch: list[SharedInput],
+        scheme: Scheme,
+        cholesky: HessianFactor | None,
+        statistics: Callable[[Sequence[SharedInput]], Statistics],
+    ) -> Solved:
+        """The linears of each input are joined into one matrix, and the matrices stacked into one batch."""
+        columns = list(zip(*(part.linears for part in batch), strict=True))  # such as every gate, and every up
+        weights, outers = [], []
+        for linears in columns:
+            whole, rows = self.smoothing.weights(linears), self._rows[linears[0]]
+            weights.append(whole[:, rows])
+            outers += [] if (found := self._outer_scales(linears, whole)) is None else [found[:, rows]]
+        weight, outer = torch.cat(weights, 1), torch.cat(outers, 1) if outers else None
+        samples = [x[:, error_rows(x.shape[1])].clone() for x in weights]
+        del weights, whole
 
-        if scheme.uses_gptq:
+        if cholesky:
             weight = self._corrected(batch[0], batch[0].linears[0], weight, cholesky)
             if self._is_coupled(batch[0]):
                 coupling = torch.cat([self._coupling(one) for one in batch[0].linears])
-                return coupled_gptq(weight, coupling, cholesky, scheme.grid, outer)
-            return gptq(weight, cholesky, scheme.grid, outer)
-        if scheme.method == "awq":
-            power = torch.cat([statistics(part).hessian.diagonal(dim1=1, dim2=2) for part in batch])
-            return rtn(weight, scheme.grid, outer, importance(power))
-        return rtn(weight, scheme.grid, outer)
+                solved = coupled_gptq(weight, coupling, cholesky, scheme.grid, outer)
+            else:
+                solved = gptq(weight, cholesky, scheme.grid, outer)
+        elif scheme.method == "awq":
+            solved = rtn(weight, scheme.grid, outer, importance(statistics(batch).hessian.diagonal(dim1=1, dim2=2)))
+        else:
+            solved = rtn(weight, scheme.grid, outer)
+        del weight
+
+        start, own = 0, []
+        for linears, sample in zip(columns, samples, strict=True):
+            outputs = self._outputs(linears[0])
+            own.append(solved[:, start : start + outputs])
+            self._note_errors(batch, linears, sample, own[-1][:, error_rows(outputs)])
+            start += outputs
+        for place, part in enumerate(batch):
+            for linear, stack in zip(part.linears, own, strict=True):
+                self._job.advance(self._outputs(linear) * linear.shape[1] * self._seconds)
+                yield linear, stack[place]
 
     def _fit_codebooks(self, part: SharedInput, grid: CodebookGrid, inputs: Statistics) -> Solved:
         """The linears share the factorization, but each has codebooks of its own."""
         options, cholesky = self._plan.options, self._factorize([part], inputs, grid)
         search = Search(options.beam, None if options.effort == "fast" else options.tolerance)
         for linear in part.linears:
-            weight = self._corrected(part, linear, self.smoothing.weight(linear)[None], cholesky)[0]
+            exact, rows = self.smoothing.weights([linear]), error_rows(linear.shape[0])
             report = by_share(self._job.advance, linear.count * self._seconds)
-            yield linear, aqlm(weight, cholesky, grid, search, report)
+            solved = aqlm(self._corrected(part, linear, exact, cholesky)[0], cholesky, grid, search, report)
+            self._note_errors([part], [linear], exact[:, rows], solved[None, rows])
+            yield linear, solved
             report(1)
 
     def _factorize(self, batch: list[SharedInput], inputs: Statistics, grid: Grid) -> HessianFactor:
         cholesky = factorize(inputs, grid)
-        failed = (part for part, bad in zip(batch, cholesky.failed.tolist(), strict=True) if bad)
-        self.unfactorized += [linear.name for part in failed for linear in part.linears]
+        self._failed.append(([part.linears for part in batch], cholesky.failed))
         return cholesky
+
+    def _note_errors(
+        self, batch: Sequence[SharedInput], linears: Sequence[Linear], exact: Tensor, solved: Quantized
+    ) -> None:
+        """On a few tokens, each normalized, so that the sinks do not decide it."""
+        if self._plan.options.no_eval:
+            return
+        inputs = torch.nn.functional.normalize(observed(batch, lambda x: x.sample[:, :ERROR_TOKENS]).float(), dim=2)
+        inputs = inputs if (factors := self._factors(batch)) is None else inputs / factors[:, None]
+        of_outputs, of_weights = relative_error(exact, solved, inputs), relative_error(exact, solved)
+        for part, linear, *errors in zip(batch, linears, of_outputs, of_weights, strict=True):
+            self.errors[linear.name], self.weight_errors[linear.name] = errors if part.sampled else [errors[1]] * 2
+
+    def _factors(self, batch: Sequence[SharedInput]) -> Tensor | None:
+        return self.smoothing.factors([part.linears[0] for part in batch])
 
     def _corrected(self, part: SharedInput, linear: Linear, weight: Tensor, cholesky: HessianFactor) -> Tensor:
         factor = self.smoothing.factor(linear)
@@ -169,40 +214,51 @@ class Solver:
         scheme = self._plan.schemes.get(linear)
         return None if scheme is None else (scheme, id(self.smoothing.factor(linear)))
 
-    def _alike(self, parts: list[SharedInput]) -> Iterator[tuple[Scheme, list[SharedInput]]]:
-        """Batches with the same scheme and shape, which in practice are a layer's experts."""
-        kinds: dict[tuple[Scheme, int, int, SharedInput | None], list[SharedInput]] = {}
+    def _shape(self, part: SharedInput) -> object:
+        """Equal for inputs that can be solved in one batch, which in practice are a layer's experts."""
+        alone = part if part.correct or self._is_coupled(part) else None
+        return alone, tuple((x.shape, self._rows[x].start, self._rows[x].stop) for x in part.linears)
+
+    def _of_one_width(self, parts: list[SharedInput]) -> Iterator[tuple[Scheme, list[SharedInput]]]:
+        """Batches that are factorized together. Within each, inputs of one `_shape` are neighbours."""
+        kinds: dict[tuple[Scheme, int], dict[object, list[SharedInput]]] = {}
         for part in parts:
-            shape = sum(map(self._outputs, part.linears)), part.observer.width
-            alone = part if part.correct or self._is_coupled(part) else None
-            kinds.setdefault((self._plan.schemes[part.linears[0]], *shape, alone), []).append(part)
+            shapes = kinds.setdefault((self._plan.schemes[part.linears[0]], part.observer.width), {})
+            shapes.setdefault(self._shape(part), []).append(part)
         # The widest input first: its Hessian is the largest, and is freed once it is solved.
-        for (scheme, outputs, inputs, _), alike in sorted(kinds.items(), key=lambda item: -item[0][2]):
-            size = max(1, self._job.budget.solver // (4 * inputs * (inputs + outputs)))
-            yield from ((scheme, alike[start : start + size]) for start in range(0, len(alike), size))
+        for (scheme, width), shapes in sorted(kinds.items(), key=lambda item: -item[0][1]):
+            batch, room = list[SharedInput](), self._job.budget.solver
+            for part in (part for alike in shapes.values() for part in alike):
+                needed = 4 * width * (width + sum(map(self._outputs, part.linears)))
+                if batch and needed > room:
+                    yield scheme, batch
+                    batch, room = [], self._job.budget.solver
+                batch.append(part)
+                room -= needed
+            yield scheme, batch
 
     def _measure_amax(self, parts: list[SharedInput]) -> None:
+        readers: dict[str, list[SharedInput]] = {}
         for part in parts:
-            channels, factor = part.observer.ranges.amax, self.smoothing.factor(part.linears[0])
-            amax = (channels if factor is None else channels / factor).max()
-            for key in map(_input_key, part.linears):
-                self._amax[key] = torch.maximum(self._amax.get(key, amax), amax)
+            for key in dict.fromkeys(map(_input_key, part.linears)):
+                readers.setdefault(key, []).append(part)
+        for key, own in readers.items():
+            channels, factors = observed(own, lambda x: x.amax), self._factors(own)
+            amax = (channels if factors is None else channels / factors).max()
+            self._amax[key] = torch.maximum(self._amax.get(key, amax), amax)
         every = self._job.ranks.gather_by_key(self._amax, self._job.device)
         self._amax = {key: torch.stack(own).max() for key, own in every.items()}
+        self._input_scale.cache_clear()
 
-    def _finished(self, linear: Linear, weight: Quantized, part: SharedInput) -> Quantized:
-        """Note the weight's errors, and add what the engine has to know of its input."""
-        scheme, factor = self._plan.schemes[linear], self.smoothing.factor(linear)
-        if not self._plan.options.no_eval:
-            rows, inputs = error_rows(linear), part.observer.error_sample / (1 if factor is None else factor)
-            exact = self.smoothing.weight(linear, rows)
-            self.errors[linear.name] = relative_error(exact, weight[rows], inputs)
-            self.weight_errors[linear.name] = relative_error(exact, weight[rows])
-        weight = replace(weight, input_amax=self._amax.get(_input_key(linear)))
-        if scheme.static:
-            assert scheme.activations is not None and weight.input_amax is not None
-            weight = replace(weight, input_scale=scheme.activations.tensor_scale(weight.input_amax))
-        return with_input_factor(weight, factor) if self._plan.format.has_input_factor(scheme) else weight
+    def _finished(self, linear: Linear, weight: Quantized) -> Quantized:
+        """Add what the engine has to know of the weight's input."""
+        scheme, key = self._plan.schemes[linear], _input_key(linear)
+        scale = self._input_scale(scheme.activations, key) if scheme.static else None
+        applies = self._plan.format.has_input_factor(scheme)
+        factor = (
+            self._input_factor(self.smoothing.factor(linear), linear.shape[1], self._job.device) if applies else None
+        )
+        return replace(weight, input_amax=self._amax.get(key), input_scale=scale, input_factor=factor)
 
 
 def _input_key(linear: Linear) -> str:

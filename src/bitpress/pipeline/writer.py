@@ -20,10 +20,11 @@ from ..model.linears import Linear
 from ..model.siblings import matrix_name
 from ..planning.plan import Plan
 from ..result import Verdict
-from ..runtime.devices import for_packing, helper_thread
+from ..runtime.devices import for_packing, helper_thread, to_host
 from .dump import Dump
 
 WRITE_BYTES = 16 * 2**20  # small tensors are handed to the thread together, up to this size
+GPU_WRITE_BYTES = 256 * 2**20  # each time, it waits for the GPU
 
 
 @dataclass
@@ -57,7 +58,7 @@ class OutputWriter:
         self._writing: list[Future[None]] = []
         self._committing: list[Future[None]] = []
         self._waiting: dict[str, Tensor] = {}
-        self._waiting_bytes = 0
+        self._waiting_bytes, self._most_bytes = 0, GPU_WRITE_BYTES if device.type == "cuda" else WRITE_BYTES
         self._siblings: dict[str, dict[Linear, dict[str, Tensor]]] = {}
 
     def __enter__(self) -> Self:
@@ -104,7 +105,7 @@ class OutputWriter:
             self._waiting[name] = tensor.to(self.plan.layout[name].dtype) if tensor.is_floating_point() else tensor
             self._waiting_bytes += self.plan.layout[name].nbytes
         self.record.tensors += len(tensors)
-        if self._waiting_bytes >= WRITE_BYTES:
+        if self._waiting_bytes >= self._most_bytes:
             self._hand_over()
 
     def commit(self, layer: int, part: int = 0, parts: int = 1) -> None:
@@ -112,8 +113,10 @@ class OutputWriter:
         if self.dump:
             self.dump.save()
         record, self.record = self.record, Record()
-        for errors in filter(None, [record.errors, record.weight_errors]):
-            errors |= zip(errors, [round(x, 6) for x in torch.stack(list(errors.values())).tolist()], strict=True)
+        measured = [*record.errors.values(), *record.weight_errors.values()]
+        figures = iter(torch.stack(measured).tolist() if measured else [])
+        for errors in (record.errors, record.weight_errors):
+            errors |= {name: round(next(figures), 6) for name in errors}
         self._hand_over()
         while self._committing and self._committing[0].done():
             self._committing.pop(0).result()
@@ -144,15 +147,16 @@ class OutputWriter:
 
     def _hand_over(self) -> None:
         _wait(self._writing)
-        self._writing.append(self._thread.submit(self._write, self._waiting))
+        self._writing.append(self._thread.submit(self._write, list(self._waiting), to_host(self._waiting.values())))
         self._waiting, self._waiting_bytes = {}, 0
 
-    def _write(self, tensors: dict[str, Tensor]) -> None:
+    def _write(self, names: list[str], arriving: Callable[[], list[Tensor]]) -> None:
+        tensors = dict(zip(names, values := arriving(), strict=True))
         for name, tensor in tensors.items():
             if not is_sound(tensor):  # the source was sound when it was read
                 raise BitpressError(f"{name} overflows in {tensor.dtype}. Use --dtype bfloat16 or float32.")
         self._container.write(tensors)
-        tensors.clear()
+        values.clear()
 
 
 class _Saved(QuantizedTensors):

@@ -106,7 +106,7 @@ class Schedule:
             together: Part = {}
             for linear in linears:
                 together.setdefault(linear.slot, []).append(linear)
-            needed = sum(observer_bytes(own[0].shape[1], tokens, self.device) for own in together.values())
+            needed = sum(observer_bytes(own[0].shape[1], tokens, self.lazy.dtype.itemsize) for own in together.values())
             if needed > left and parts[-1]:
                 parts.append({})
                 left = room

@@ -4,7 +4,7 @@ Sizes follow from total memory, never from what is free just now, so that a comm
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -71,7 +71,7 @@ def batch_tokens(device: torch.device) -> int:
 
 def sweep_inputs(device: torch.device) -> int:
     """Inputs for one kernel call of the solver: few enough for a CPU's caches, and so many that launches are few."""
-    return 128 if device.type == "cpu" else 1024
+    return 128 if device.type == "cpu" else 2048
 
 
 def moved(values: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -79,6 +79,24 @@ def moved(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and values.is_cpu:
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+def to_host(tensors: Iterable[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+    """Starts to copy them. The function that it returns gives the copies, and so a GPU is waited for only once."""
+    given = list(tensors)
+    copies = [x.contiguous().to(CPU, non_blocking=x.is_cuda) if not x.is_cpu else x for x in given]
+    events = [torch.cuda.current_stream(gpu).record_event() for gpu in {x.device for x in given if x.is_cuda}]
+
+    def wait() -> list[torch.Tensor]:
+        for event in events:
+            event.synchronize()
+        return copies
+
+    return wait
+
+
+def weights_at_once(device: torch.device) -> int:
+    return 2**22 if device.type == "cpu" else 2**27
 
 
 def logits_at_once(device: torch.device) -> int:

@@ -4,21 +4,24 @@ The loaded model is never changed, so it can go on running, and serve other outp
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from ..checkpoint.rescaling import Rescaling
 from ..distributed.shard import BlockShard
 from ..errors import listing
 from ..grids import storable
-from ..model.inputs import SharedInput
+from ..model.inputs import SharedInput, observed, statistics_of
 from ..model.linears import Linear
 from ..model.siblings import expert_number, in_any_expert, matrix_name
 from ..model.tracing.folds import Fold, divide_norm, holds
 from ..model.tracing.probe import bias_name
 from ..planning.plan import Plan
-from .factors import Reader, choose_factor
+from ..runtime.devices import moved, weights_at_once
+from .factors import Reader, choose_factors
 from .tracer import Trace
 
 READERS = 8  # experts that a shared factor is judged on
@@ -42,6 +45,7 @@ class Smoothing:
         """The factors, by site and expert. Under None is the one that experts share, or get if they have none."""
         self._sites = [site for site in dict.fromkeys(map(self._site, self._linears)) if site is not None]
         self._norms: dict[str, Tensor] = {}
+        self._known_divisors: dict[tuple[Fold, Tensor], Tensor] = {}
         self.failed: list[str] = []
         """Producers that were left alone because the block did not give the same with their factor."""
 
@@ -50,8 +54,8 @@ class Smoothing:
         sites: dict[Site, list[SharedInput]] = {}
         for shared in inputs:
             for site, linears in shared.split(self._site).items():
-                if site is not None and shared.observer.ranges.tokens:
-                    sites.setdefault(site, []).append(SharedInput(linears, shared.observer))
+                if site is not None and (shared.sampled or shared.tokens):
+                    sites.setdefault(site, []).append(replace(shared, linears=linears))
         # Each factor is searched by one rank. Searched by all, it might not come out the same.
         for place, site in enumerate(self._sites):
             if site in sites and (site, None) not in self._factors and self._ranks.owns(place):
@@ -60,11 +64,10 @@ class Smoothing:
         for site, members in sites.items():
             if self._factors.get((site, None)) is not None and self._is_per_expert(site, members[0].linears[0]):
                 experts: dict[int | None, list[SharedInput]] = {}
-                for member in (member for member in members if not member.starved):
+                for member in (member for member in members if member.sampled and not member.starved):
                     if self._shard.owns(first := member.linears[0]) or self._ranks.owns(first.number or 0):
                         experts.setdefault(first.number, []).append(member)
-                for number, own in experts.items():
-                    self._factors[site, number] = self._search(site, own, verify=False)
+                self._search_each(site, list(experts.values()))
         self._agree()
 
     def factor(self, linear: Linear) -> Tensor | None:
@@ -78,9 +81,17 @@ class Smoothing:
         divisors = self._divisors(self._role(linear.parameter), linear.number)
         return None if divisors is None else divisors[slice(*linear.rows)]
 
-    def weight(self, linear: Linear, rows: slice = slice(None)) -> Tensor:
-        weight, divisors = linear.weight(self._lazy)[rows], self.divisors(linear)
-        return _scaled(weight, self.factor(linear), None if divisors is None else divisors[rows])
+    def weight(self, linear: Linear) -> Tensor:
+        return self.weights([linear])[0]
+
+    def weights(self, linears: Sequence[Linear]) -> Tensor:
+        """`[batch, out, in]`, of linears of one shape."""
+        weights = _stacked([linear.weight(self._lazy) for linear in linears])
+        return _scaled(weights, self.factors(linears), _stacked_or_ones(list(map(self.divisors, linears))))
+
+    def factors(self, linears: Sequence[Linear]) -> Tensor | None:
+        """`[batch, in]`, unless none has any."""
+        return _stacked_or_ones(list(map(self.factor, linears)))
 
     def undo(self, linear: Linear, weight: Tensor) -> Tensor:
         """A smoothed weight as the unsmoothed model would need it."""
@@ -134,24 +145,56 @@ class Smoothing:
         norms = self._ranks.gather_by_key(self._norms, self._shard.device)
         self._norms = {name: x for name, (x, *_) in norms.items()} | self._norms
 
-    def _search(self, site: Site, members: list[SharedInput], verify: bool = True) -> Tensor | None:
-        scheme = self._plan.schemes[members[0].linears[0]]
-        dense, experts = ([m for m in members if m.linears[0].is_expert == kind] for kind in (False, True))
-        experts = [expert for expert in experts if not expert.starved] or experts
-        weighs = scheme.smoothing == "awq" and members[0].observer.needs.hessian
+    def _search_each(self, site: Site, experts: list[list[SharedInput]]) -> None:
+        """A factor for each expert, from its own inputs."""
+        for batch in self._in_batches(experts):
+            inputs = list(zip(*batch, strict=True))
+            amax = torch.stack([observed(each, lambda x: x.amax) for each in inputs]).amax(0)
+            sizes = torch.stack([observed(each, lambda x: x.abs_sum) for each in inputs]).sum(0)
+            factors = self._choose(site, inputs, amax, sizes)
+            each = factors.unbind()
+            self._factors |= {(site, own[0].linears[0].number): x for own, x in zip(batch, each, strict=True)}
+            if isinstance(site, Fold):
+                self._known_divisors |= {(site, x): y for x, y in zip(each, site.divisors(factors), strict=True)}
+
+    def _in_batches(self, owners: list[list[SharedInput]]) -> Iterator[list[list[SharedInput]]]:
+        """Those whose inputs have linears of the same shapes are taken together."""
+        kinds: dict[object, list[list[SharedInput]]] = {}
+        for own in owners:
+            kinds.setdefault(tuple((one.tokens > 0, *(x.shape for x in one.linears)) for one in own), []).append(own)
+        for alike in kinds.values():
+            count = max(1, weights_at_once(self._shard.device) // alike[0][0].linears[0].count)
+            yield from (alike[start : start + count] for start in range(0, len(alike), count))
+
+    def _choose(self, site: Site, inputs: Sequence[Sequence[SharedInput]], amax: Tensor, sizes: Tensor) -> Tensor:
+        """Each of `inputs` is a batch, and makes one reader."""
+        scheme = self._plan.schemes[inputs[0][0].linears[0]]
+        weighs = scheme.smoothing == "awq" and inputs[0][0].observer.needs.hessian
         readers = [
             Reader(
-                [linear.weight(self._lazy) for linear in member.linears],
-                member.observer.ranges,
-                member.observer.statistics(keep=True).hessian[0] if weighs and member.observer.tokens else None,
+                [_stacked([x.weight(self._lazy) for x in own]) for own in zip(*(y.linears for y in each), strict=True)],
+                observed(each, lambda x: x.amax),
+                observed(each, lambda x: x.sample),
+                moved(torch.tensor([one.sampled for one in each]), amax.device),
+                statistics_of(each, keep=True).hessian if weighs and each[0].tokens else None,
             )
-            for member in dense + experts[:: -(-len(experts) // READERS) or 1]
+            for each in inputs
         ]
-        ranges = [member.observer.ranges for member in members]
-        if isinstance(site, str):  # the engine holds the reciprocal, in 16 bits
-            return choose_factor(readers, ranges, scheme, self._plan.options.alpha, lambda f: 1 / storable(1 / f))
+        # An engine that applies the factor holds its reciprocal, in 16 bits.
+        tie: Callable[[Tensor], Tensor] = (lambda f: 1 / storable(1 / f)) if isinstance(site, str) else site.tie
+        return choose_factors(readers, amax, sizes, scheme, self._plan.options.alpha, tie)
 
-        factor = choose_factor(readers, ranges, scheme, self._plan.options.alpha, site.tie)
+    def _search(self, site: Site, members: list[SharedInput]) -> Tensor | None:
+        """One factor for all of these inputs."""
+        dense, experts = ([m for m in members if m.linears[0].is_expert == kind] for kind in (False, True))
+        experts = [expert for expert in experts if not expert.starved] or experts
+        sample = [[member] for member in dense + experts[:: -(-len(experts) // READERS) or 1]]
+        readers = [[member for (member,) in batch] for batch in self._in_batches(sample)]
+        amax, sizes = observed(members, lambda x: x.amax).amax(0), observed(members, lambda x: x.abs_sum).sum(0)
+        (factor,) = self._choose(site, readers, amax[None], sizes[None])
+        if isinstance(site, str):
+            return factor
+
         assert self._probe is not None
         if site.offset is not None:
             (name,) = self._parameters[site.producer]
@@ -160,7 +203,7 @@ class Smoothing:
             self._norms[site.producer], divisors = divide_norm(norm, site.offset, site.divisors(factor), dtype)
             factor = divisors[site.channels]
         with self._shard.alone():
-            sound = not verify or holds(self._probe, site, factor)
+            sound = holds(self._probe, {site: factor})
         if not sound:
             self.failed.append(listing(self._parameters[site.producer]))
             return None
@@ -189,7 +232,11 @@ class Smoothing:
     def _divisors(self, role: str, number: int | None) -> Tensor | None:
         fold = self._produced.get(role)
         factor = self._factor(fold, number)
-        return None if fold is None or factor is None else fold.divisors(factor)
+        if fold is None or factor is None:
+            return None
+        if (fold, factor) not in self._known_divisors:
+            self._known_divisors[fold, factor] = fold.divisors(factor)
+        return self._known_divisors[fold, factor]
 
     def _can_write(self, fold: Fold) -> bool:
         """Whether each parameter that it changes is made of quantized linears, or is one tensor of the source.
@@ -219,5 +266,14 @@ class Smoothing:
 
 
 def _scaled(weight: Tensor, factor: Tensor | None, divisors: Tensor | None) -> Tensor:
-    weight = weight if factor is None else weight * factor
-    return weight if divisors is None else weight / divisors[:, None]
+    weight = weight if factor is None else weight * factor[..., None, :]
+    return weight if divisors is None else weight / divisors[..., None]
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0][None]
+
+
+def _stacked_or_ones(vectors: Sequence[Tensor | None]) -> Tensor | None:
+    like = next((x for x in vectors if x is not None), None)
+    return None if like is None else _stacked([torch.ones_like(like) if x is None else x for x in vectors])

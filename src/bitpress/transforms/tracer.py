@@ -30,6 +30,8 @@ class Tracer:
             kind = tuple((name, parameter.shape) for name, parameter in probe.parameters.items())
             if kind not in self._known:
                 self._known[kind] = find_folds(probe) if self._searches else []
-            folds = {(fold.producer, fold.consumers): fold for fold in self._known[kind] if confirms(probe, fold)}
+            known = self._known[kind]
+            sound = known if not known or confirms(probe, *known) else [x for x in known if confirms(probe, x)]
+        folds = {(fold.producer, fold.consumers): fold for fold in sound}
         confirmed = shard.ranks.all_gather(set(folds))
         return Trace(probe, [fold for key, fold in folds.items() if all(key in own for own in confirmed)])

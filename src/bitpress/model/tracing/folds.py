@@ -4,9 +4,11 @@ A linear's input channels can be divided by a factor, and its columns multiplied
 dividing: a norm, or another linear's rows. To find out, we replay a block with one such producer scaled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,12 +33,21 @@ class Fold:
 
     def tie(self, factor: Tensor) -> Tensor:
         """Make factors `[any, in]` equal on the inputs that come from one output, as grouped heads do."""
-        sums = factor.new_zeros(self.outputs, len(factor)).index_put_((self.channels,), factor.log().T, accumulate=True)
-        return (sums.T / self.channels.bincount(minlength=self.outputs))[:, self.channels].exp()
+        logs = torch.nn.functional.pad(factor.log().T, (0, 1), value=1)  # the last column counts them
+        sums = logs.new_zeros(self.outputs, logs.shape[1]).index_put_((self.channels,), logs, accumulate=True)
+        return (sums[:, :-1] / sums[:, -1:]).T[:, self.channels].exp()
 
     def divisors(self, factor: Tensor) -> Tensor:
-        """What to divide each output of the producer by."""
-        return factor.new_ones(self.outputs).index_put_((self.channels,), factor)
+        """What to divide each output of the producer by. `factor` is `[..., in]`."""
+        return factor.new_ones(*factor.shape[:-1], self.outputs).index_copy_(-1, self.channels, factor)
+
+
+class _Division(NamedTuple):
+    """Of each output of a producer. `offset` is as in `Fold`."""
+
+    producer: str
+    offset: int | None
+    divisors: Tensor
 
 
 def divide_norm(weight: Tensor, offset: int, divisors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -66,25 +77,33 @@ def find_folds(probe: Probe) -> list[Fold]:
     return folds
 
 
-def confirms(probe: Probe, fold: Fold) -> bool:
+def confirms(probe: Probe, *folds: Fold) -> bool:
     # Idle matrices, such as experts for images, may read a norm too, and would not be seen to.
-    if fold.offset is not None and any(len(fold.channels) in probe.parameters[name].shape[-2:] for name in probe.idle):
+    widths = {len(fold.channels) for fold in folds if fold.offset is not None}
+    if any(widths.intersection(probe.parameters[name].shape[-2:]) for name in probe.idle):
         return False
     # Neighbours, and channels a power of two apart, mostly get different gains, and each gets a large one once.
-    digits = fold.channels * 5 % 67 % BASE
-    return holds(probe, fold, 0.5**digits) and holds(probe, fold, 0.5 ** (BASE - 1 - digits))
+    digits = {fold: fold.channels * 5 % 67 % BASE for fold in folds}
+    trials = ({fold: 0.5 ** (BASE - 1 - x if flipped else x) for fold, x in digits.items()} for flipped in (0, 1))
+    return all(holds(probe, factors) for factors in trials)
 
 
-def holds(probe: Probe, fold: Fold, factor: Tensor) -> bool:
-    """Whether, with this factor folded, every linear gets what it got before and the block gives what it gave."""
+def holds(probe: Probe, factors: Mapping[Fold, Tensor]) -> bool:
+    """Whether, with these factors folded, every linear gets what it got before and the block gives what it gave."""
     try:
-        divisors, inputs, results = _divided(probe, fold.producer, fold.offset, fold.divisors(factor))
+        divisions = (_Division(fold.producer, fold.offset, fold.divisors(x)) for fold, x in factors.items())
+        applied, inputs, results = _divided(probe, *divisions)
     except Diverged:
         return False
     tolerance = max([1e-3, *(4 * torch.finfo(x.dtype).eps for x in inputs.values())])
-    undone = {name: x * divisors[fold.channels] if name in fold.consumers else x for name, x in inputs.items()}
-    pairs = [*((x, probe.inputs[name]) for name, x in undone.items()), *zip(results, probe.results, strict=True)]
-    return all(_close(*pair, tolerance) for pair in pairs)
+    for fold in factors:
+        inputs |= {
+            name: inputs[name] * applied[fold.producer][fold.channels] for name in inputs.keys() & fold.consumers
+        }
+    pairs = [*((x, probe.inputs[name]) for name, x in inputs.items()), *zip(results, probe.results, strict=True)]
+    if any(found.shape != wanted.shape for found, wanted in pairs):
+        return False
+    return bool(torch.stack([_close(*pair, tolerance).to(results[0].device) for pair in pairs]).all())
 
 
 def _guesses(probe: Probe, producer: str, offset: int | None, outputs: int) -> Iterator[Fold]:
@@ -92,7 +111,7 @@ def _guesses(probe: Probe, producer: str, offset: int | None, outputs: int) -> I
 
     def changed(place: int) -> dict[str, Tensor]:
         """Each output is multiplied by 2 to the power of one digit of its number."""
-        _, inputs, _ = _divided(probe, producer, offset, 0.5 ** (every // place % BASE))
+        _, inputs, _ = _divided(probe, _Division(producer, offset, 0.5 ** (every // place % BASE)))
         return {name: x for name, x in inputs.items() if not torch.equal(x, probe.inputs[name])}
 
     consumers = frozenset(changed(1))
@@ -112,25 +131,24 @@ def _guesses(probe: Probe, producer: str, offset: int | None, outputs: int) -> I
         yield Fold(producer, offset, outputs, consumers, channels.long())
 
 
-def _divided(
-    probe: Probe, producer: str, offset: int | None, divisors: Tensor
-) -> tuple[Tensor, dict[str, Tensor], list[Tensor]]:
-    """A replay with the producer's outputs divided. Returns the divisors as applied, the inputs and the results."""
-    swaps = {}
-    if offset is not None:
-        weight = probe.parameters[producer]
-        swaps[weight], divisors = divide_norm(weight, offset, divisors, weight.dtype)
-        if (bias := probe.parameters.get(bias_name(producer))) is not None:
-            swaps[bias] = (bias / divisors).to(bias)
-    return divisors, *probe.replay({producer: lambda output: output / divisors}, swaps)
+def _divided(probe: Probe, *divisions: _Division) -> tuple[dict[str, Tensor], dict[str, Tensor], list[Tensor]]:
+    """A replay with the producers' outputs divided. Returns the divisors as applied, the inputs and the results."""
+    swaps, applied = {}, {}
+    for producer, offset, divisors in divisions:
+        if offset is not None:
+            weight = probe.parameters[producer]
+            swaps[weight], divisors = divide_norm(weight, offset, divisors, weight.dtype)
+            if (bias := probe.parameters.get(bias_name(producer))) is not None:
+                swaps[bias] = (bias / divisors).to(bias)
+        applied[producer] = divisors
+    return applied, *probe.replay({name: partial(torch.div, other=x) for name, x in applied.items()}, swaps)
 
 
-def _close(found: Tensor, wanted: Tensor, tolerance: float) -> bool:
+def _close(found: Tensor, wanted: Tensor, tolerance: float) -> Tensor:
     """Compares channel by channel, so that a few large ones cannot hide the others."""
-    if found.shape != wanted.shape or not wanted.is_floating_point() or not wanted.dim():
-        return torch.equal(found, wanted)
-    if found.dtype == wanted.dtype and torch.equal(found, wanted):
-        return True
+    same = (found == wanted).all()
+    if not wanted.is_floating_point() or not wanted.dim():
+        return same
     found, wanted = (x.reshape(-1, x.shape[-1]).float() for x in (found, wanted))
     sizes = wanted.norm(dim=0)
-    return bool(((found - wanted).norm(dim=0) <= tolerance * (sizes + sizes.mean())).all())
+    return same | ((found - wanted).norm(dim=0) <= tolerance * (sizes + sizes.mean())).all()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...errors import BitpressError
+from ..experts import grouped_product
 from ..forward import Call
 from ..interception import PRODUCTS
 from ..siblings import in_any_expert
@@ -100,7 +101,9 @@ class Probe:
                 if operand.shape[-2:].numel() == parameter.shape[-2:].numel() and operand.dim() > 1:
                     along = operand.stride(-1 if func is nn.functional.linear else -2)
                     self.input_dims[name] = -1 if along == 1 and parameter.shape[-1] == x.shape[-1] else -2
-                    addends = [arg for arg in (*args[:place], *args[place + 2 :], *kwargs.values()) if arg is not None]
+                    addends = [
+                        arg for arg in (*args[:place], *args[place + 2 :], *kwargs.values()) if torch.is_tensor(arg)
+                    ]
                     if addends and (bias_name(name) not in self.parameters or len(addends) > 1):
                         self.foreign_bias.add(name)
                     return product(name, x, lambda: call(func, args, kwargs))
@@ -131,6 +134,8 @@ def _in_float32(func: Any, args: Any, kwargs: Any) -> Any:
     def wide(value: Any) -> Any:
         return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
 
+    if func is grouped_product:  # which widens one expert at a time
+        return func(wide(args[0]), *args[1:])
     if any(x.dtype == torch.float32 for x in _tensors([args, kwargs])):
         if func in _CASTS and isinstance(result := func(*args, **kwargs), Tensor):
             return wide(args[0]) if result.dtype == torch.float16 else result

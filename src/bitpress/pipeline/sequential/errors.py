@@ -14,9 +14,9 @@ from ...kernels import kernels_for
 from ...methods.observers import InputObserver, Needs
 from ...model.forward import Forward, StopBlock, hidden_states
 from ...model.interception import MatmulInterceptor
-from ...model.linears import Linear, Slot
+from ...model.linears import Linear
 from ...planning.schedule import Schedule
-from ..collect import as_rows, require_finite, row_length
+from ..collect import as_rows, first_tokens, require_finite
 from .correction import Correction
 
 Measured = tuple[InputObserver, Correction | None]
@@ -67,10 +67,11 @@ class QuantizedBlock:
 
         def each_pair(interceptor: MatmulInterceptor) -> Iterator[_Seen]:
             for source, quantized in self._pairs.items():
-                output = hidden_states(quantized.run_block(self._shard.block, interceptor, last=False)).flatten(0, -2)
+                real_rows = quantized.padding.real_rows
+                output = real_rows(hidden_states(quantized.run_block(self._shard.block, interceptor, last=False)))
                 while seen:
                     whole = len(rows := seen.pop()) == len(output)
-                    yield quantized, rows, (wanted[source]().reshape_as(output) - output) * gains if whole else None
+                    yield quantized, rows, (real_rows(wanted[source]()) - output) * gains if whole else None
                 report(1 / len(self._pairs))
 
         return self._summed(residual, each_pair(self._interceptor(residual, seen.append)), of_input=False)
@@ -78,18 +79,18 @@ class QuantizedBlock:
     def _summed(self, linear: Linear, seen: Iterable[_Seen], *, of_input: bool) -> Measured:
         device, ranks, (outputs, inputs) = self._shard.device, self._shard.ranks, linear.shape
         observer, measured = InputObserver(inputs, device, Needs()), False
-        total = observer.error_sample.new_zeros(inputs if of_input else outputs, inputs)
+        total = observer.amax.new_zeros(inputs if of_input else outputs, inputs)
         for batch, rows, error in seen:
-            observer.add_moments(rows, row_length(linear, rows, batch))
+            observer.add_moments(rows, first_tokens(linear, rows, batch))
             if error is not None:
                 total, measured = total.add_(kernels_for(device).cross(error, rows)), True
         pool(observer, ranks)
-        require_finite(self._lazy, linear, bool(ranks.all_reduce(total).sum().isfinite()) and observer.is_finite())
+        require_finite(self._lazy, {linear: ranks.all_reduce(total).sum().isfinite() & observer.is_finite()})
         return observer, Correction(total, of_input) if any(ranks.all_gather(measured)) else None
 
     def _interceptor(self, linear: Linear, tell: Callable[[Tensor], None]) -> MatmulInterceptor:
-        def observe(slot: Slot, x: Tensor) -> None:
-            if slot == linear.slot:
+        def observe(parameter: str, x: Tensor, _: object) -> None:
+            if parameter == linear.parameter:
                 tell(as_rows(x, self._lazy.in_bf16).clone())
 
         linears, integers = self._schedule.linears(self._shard.index), self._schedule.integers

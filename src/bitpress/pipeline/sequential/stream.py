@@ -41,8 +41,8 @@ class QuantizedStream:
         size = min(size, TUNING_TOKENS) if self._schedule.tunes else size
         taken = [place % step == 0 and len(row) > 1 for place, row in enumerate(rows)]
         own, others = ([row for row, flag in zip(rows, taken, strict=True) if flag == kind] for kind in (True, False))
-        self._batches = in_coupling_batches(own, size)
-        return self._batches + in_coupling_batches(others, size)
+        self._batches = in_coupling_batches(self._job.lazy.in_batches, own, size)
+        return self._batches + in_coupling_batches(self._job.lazy.in_batches, others, size)
 
     def start(self, sources: list[Forward], start: Callable[[list[Batch]], list[Forward]]) -> None:
         self._pairs = dict(zip(sources, start(self._batches), strict=False))

@@ -140,7 +140,8 @@ class Tuning:
 
     def _loss(self, call: Call, target: Callable[[], Tensor]) -> Tensor:
         """Each token relative to its own size, as the next norm will see it. Otherwise only the sinks would count."""
-        found, wanted = hidden_states(call.run(self._block, last=False)).float(), target().float()
+        both = hidden_states(call.run(self._block, last=False)), target()
+        found, wanted = (call.padding.real_rows(x).float() for x in both)
         return ((found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp_min(1e-12)).mean()
 
 

@@ -10,6 +10,7 @@ import torch
 from ...config.options import Options, parse_size
 from ...errors import BitpressError
 from ...methods.observers import observer_bytes
+from ...model.experts import ROUTED_AT_ONCE
 from ...runtime.devices import CPU, batch_tokens, cpu_has_fast_int16, logits_at_once, total_memory
 from ...runtime.display import size
 from ...runtime.heap import in_use
@@ -93,15 +94,15 @@ def budget_for(passes: Sequence[Workload], caps: Caps, device: torch.device, fir
         least_gpu = int(GPU_CONTEXT + MARGIN * working)
         host_room, gpu_room = max(caps.host - least_host, 0), max((caps.gpu or 0) - least_gpu, 0)
 
-        activations = max(map(_hidden_bytes, passes)) * budget.copies
+        activations = max(_hidden_bytes(work, budget.batch_tokens) for work in passes) * budget.copies
         on_gpu = min(activations, int(gpu_room / MARGIN))
         on_host = min(activations - on_gpu, int(host_room / MARGIN))
         running = max(_running(work, layer, budget.batch_tokens) for work in passes for layer in set(work.layers))
         budget = replace(
             budget,
             per_batch=int(2 * running),
-            on_device=on_host if caps.gpu is None else on_gpu,
-            on_host=0 if caps.gpu is None else on_host,
+            on_device=int((host_room if caps.gpu is None else gpu_room) / MARGIN),
+            on_host=0 if caps.gpu is None else int(host_room / MARGIN),
             on_disk=activations - on_gpu - on_host,
             host_peak=int(host + on_host + min(budget.slack, (host - base) / 2)),
             gpu_peak=None if caps.gpu is None else int(GPU_CONTEXT + working + on_gpu),
@@ -115,10 +116,10 @@ def budget_for(passes: Sequence[Workload], caps: Caps, device: torch.device, fir
     raise CapTooLow(_too_low(flag, least, cap or 0), budget)
 
 
-def _hidden_bytes(work: Workload) -> int:
+def _hidden_bytes(work: Workload, batch: int) -> int:
     """One hidden state for every batch that waits."""
-    tokens = round(work.rows.tokens * (1 + work.schedule.quantized_share)) + work.sink_rows.tokens
-    return (tokens + work.held.tokens * work.schedule.judged_models) * work.hidden * work.working
+    tokens = round(work.rows.padded(batch) * (1 + work.schedule.quantized_share)) + work.sink_rows.tokens
+    return (tokens + work.held.padded(batch) * work.schedule.judged_models) * work.hidden * work.working
 
 
 def _too_low(flag: str, least: int, cap: int) -> str:
@@ -136,7 +137,7 @@ def _level(level: int, passes: Sequence[Workload], caps: Caps, device: torch.dev
     return Budget(
         level,
         batch_tokens=batch_tokens(device) * (batches if passes[0].schedule.plans else 1) >> halvings,
-        statistics=cap // 4 >> halvings,
+        statistics=cap // (4 if device == CPU else 3) >> halvings,
         solver=(32 * MB if device == CPU else cap // 32) >> halvings,  # a CPU gains little from a large batch
         slack=TIGHT_SLACK if level else slack,
         reads_ahead=level < 3,
@@ -163,7 +164,7 @@ def _working_set(work: Workload, budget: Budget, device: torch.device, alone: bo
     blocks += sum(_masks(work, rows) * count for rows, count in streams)
     threads = PER_BATCH * sum(rows.batches(budget.batch_tokens) * count for rows, count in streams)
     if device == CPU:
-        varied = max(work.rows.lengths, work.held.lengths) > 8 or work.has_experts
+        varied = work.rows.varied or work.held.varied or work.has_experts
         # A job of one output embeds its rows before any kernel is loaded. Every pass frees them before it scores.
         starting = loaded + converting + ahead - KERNELS * alone
         return max(max(blocks + ahead, starting) + threads, scoring, work.largest_copy), MANY_SHAPES * varied
@@ -172,7 +173,7 @@ def _working_set(work: Workload, budget: Budget, device: torch.device, alone: bo
 
 def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -> float:
     solved = [matrix for matrix in layer.matrices if matrix.schemes]
-    each = [(observer_bytes(m.inputs, work.rows.tokens * m.share, device), m.copies) for m in solved]
+    each = [(observer_bytes(m.inputs, work.rows.tokens * m.share, work.working), m.copies) for m in solved]
     least = sum(needed for needed, _ in each)
     statistics = max(least, min(sum(needed * copies for needed, copies in each), budget.statistics))
     if work.schedule.sequential:
@@ -192,10 +193,12 @@ def _running(work: Workload, layer: Layer, batch: int) -> float:
     tokens = min(max(batch, longest), max(work.rows.tokens, work.held.tokens))
     widest = max((matrix.outputs * matrix.share for matrix in layer.matrices), default=0)
     scores = work.heads * SCORE_BYTES if work.eager else MASK_BYTES * (0 < work.window <= longest)
-    return tokens * (widest * (2 * work.working + 2) + work.hidden * 10 * work.working + longest * scores)
+    experts = [m for m in layer.matrices if m.copies > 1 and work.schedule.device != CPU]
+    routed = sum(min(m.share * m.copies, ROUTED_AT_ONCE) * (m.inputs + 2 * m.outputs) for m in experts)
+    return tokens * (widest * (2 * work.working + 2) + (work.hidden * 10 + routed) * work.working + longest * scores)
 
 
 def _masks(work: Workload, rows: Rows) -> float:
-    """Each waiting batch keeps its own: in floats for eager attention, and otherwise only where a window needs one."""
-    windowed = 0 < work.window <= rows.longest
-    return 2 * rows.pairs * (work.working * (1 + bool(work.window)) if work.eager else windowed)
+    """Each waiting batch keeps its own: in floats for eager attention, and otherwise only for a window or padding."""
+    needed = 0 < work.window <= rows.longest or rows.masked
+    return 2 * rows.pairs * (work.working * (1 + bool(work.window)) if work.eager else needed)

@@ -4,6 +4,7 @@ The counts of operations are exact. The other numbers say how often a step passe
 on generated models (docs/benchmarks.md).
 """
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from typing import NamedTuple
 from ...config.schemes import Scheme
 from ...grids import CodebookGrid
 from ...kernels.cpu_codebooks import has_table
+from ...model.experts import ROUTED_AT_ONCE
+from ...runtime.devices import sweep_inputs
 from ..schedule import Step
 from .memory import Budget
 from .rates import DISK, LINK, RANKS_PER_MACHINE, Rates
@@ -32,10 +35,28 @@ SOLVE_BYTES = 300
 ROUND_BYTES = 160
 DECODE_BYTES = 80
 SWEEP_OPERATIONS = 1000  # for each weight
-# Calls, for each:
-RUN_CALLS = 150  # linear and batch
-SMOOTH_CALLS = 4000  # input that is smoothed
-GROUP_CALLS = 170  # 64 inputs that are solved
+
+
+class Calls(NamedTuple):
+    """How many there are, for each:"""
+
+    block: int
+    """Batch that a block runs on."""
+    product: int
+    gather: int
+    """Matmul in such a run, and input that is observed in it."""
+    smooth: int
+    """Input that is smoothed."""
+    solve: int
+    sweep: int
+    """Batch of matrices that is solved, and kernel call in that."""
+    encode: int
+    decode: int
+    """Matrix that is written, and read back."""
+
+
+CPU_CALLS = Calls(400, 150, 150, 4000, 0, 340, 0, 60)
+GPU_CALLS = Calls(25, 6, 7, 400, 130, 30, 8, 20)  # launches, which tests/test_launches.py counts
 
 
 class Seconds(NamedTuple):
@@ -63,6 +84,7 @@ class Timing:
     def __init__(self, workload: Workload, rates: Rates, budget: Budget) -> None:
         self.work, self.schedule, self.rates, self.budget = workload, workload.schedule, rates, budget
         self._batch, self._of_kind = budget.batch_tokens, cache(self._layer)
+        self._calls = CPU_CALLS if rates.cpu else GPU_CALLS
 
     def layer(self, step: Step) -> Seconds:
         return self._of_kind(self.work.layers[step.block], step.with_sinks)
@@ -97,11 +119,12 @@ class Timing:
         gather += (len(schedule.parts(shard, tokens, self.budget.statistics)) - 1) * run
         if solved:  # the quantized stream runs before the residual linear is solved, and again after
             run, gather = run + schedule.quantized_share * run, gather + schedule.quantized_share * (run + gather / 2)
-        decoding = self._seconds(passed=DECODE_BYTES * layer.weights, calls=60 * sum(m.copies for m in layer.matrices))
+        matrices = sum(matrix.copies for matrix in layer.matrices)
+        decoding = self._seconds(passed=DECODE_BYTES * layer.weights, calls=self._calls.decode * matrices)
         judging = self._forward(layer, work.held, rates.half)
         candidate = judging * (1 + 1 / max(work.held.batches(self._batch), 1)) + decoding
         return Seconds(
-            load=self._seconds(passed=LOAD_BYTES * layer.weights * layer.converted, calls=4000),
+            load=self._seconds(passed=LOAD_BYTES * layer.weights * layer.converted, calls=4000 * rates.cpu),
             run=run,
             gather=gather,
             smooth=self._shared([(m, self._smooth(m)) for m, scheme in solved if scheme.smoothing]),
@@ -131,12 +154,16 @@ class Timing:
 
     def _forward(self, layer: Layer, rows: Rows, rate: float) -> float:
         work, batches = self.work, rows.batches(self._batch)
-        total = self._seconds(products=4 * rows.pairs * work.hidden / self.rates.half, calls=400 * batches)
+        total = self._seconds(
+            products=4 * rows.pairs * work.hidden / self.rates.half, calls=self._calls.block * batches
+        )
         total += self._seconds(passed=SCORE_BYTES * rows.pairs * work.heads * self.rates.cpu)
         for matrix in layer.matrices:
             tokens, runs = rows.tokens * matrix.share * matrix.copies, batches * matrix.copies
             passed = TOKEN_BYTES * tokens * (matrix.inputs + matrix.outputs) + 2 * runs * matrix.size
-            total += self._seconds(2 * tokens * matrix.size / rate, passed, RUN_CALLS * runs)
+            total += self._seconds(
+                2 * tokens * matrix.size / rate, passed, self._calls.product * self._products(matrix, rows)
+            )
         return total
 
     def _gather(self, matrix: Matrix, rows: Rows) -> float:
@@ -144,10 +171,15 @@ class Timing:
         hessian = self.schedule.needs.hessian
         products = hessian * 1.2 * tokens * width**2 / self.rates.small
         passed = GATHER_BYTES * tokens * width + hessian * 8 * tokens / self._batch * width**2
-        return self._seconds(products, passed, RUN_CALLS * rows.batches(self._batch) * matrix.copies)
+        return self._seconds(products, passed, self._calls.gather * self._products(matrix, rows))
+
+    def _products(self, matrix: Matrix, rows: Rows) -> float:
+        """A GPU takes many experts in each."""
+        grouped = 1 + matrix.share * matrix.copies // ROUTED_AT_ONCE
+        return rows.batches(self._batch) * (matrix.copies if self.rates.cpu else grouped)
 
     def _smooth(self, matrix: Matrix) -> float:
-        return self._seconds(passed=SMOOTH_BYTES * matrix.copies * matrix.size, calls=SMOOTH_CALLS)
+        return self._seconds(passed=SMOOTH_BYTES * matrix.copies * matrix.size, calls=self._calls.smooth)
 
     def _solve(self, matrix: Matrix, scheme: Scheme) -> float:
         rates, grid, size, width = self.rates, scheme.grid, matrix.size, matrix.inputs
@@ -160,11 +192,14 @@ class Timing:
             products += 22 * size * width / rates.half
             one_pass = self._seconds(products, 500 * size, 120 * width / grid.group_size)
             return factorizing + one_pass * (1.3 if options.effort == "fast" else AQLM_PASSES)
+        # Experts are solved in batches.
+        batches = math.ceil(matrix.copies * min(4 * width * (width + matrix.outputs) / self.budget.solver, 1))
+        calls = self._calls.solve * batches + self._calls.encode * matrix.copies
         if not scheme.uses_gptq:
-            return matrix.copies * self._seconds(passed=(100 if scheme.smoothing else 20) * size, calls=200)
-        # Experts are solved in batches, so their calls count once.
+            return self._seconds(passed=(100 if scheme.smoothing else 20) * size * matrix.copies, calls=calls)
+        calls += self._calls.sweep * batches * math.ceil(width / sweep_inputs(self.schedule.device))
         rounding = self._seconds(size * (width / rates.half + SWEEP_OPERATIONS / rates.single), SOLVE_BYTES * size)
-        return matrix.copies * (factorizing + rounding) + self._seconds(calls=GROUP_CALLS * width / 64)
+        return matrix.copies * (factorizing + rounding) + self._seconds(calls=calls)
 
     def _rounding(self, layer: Layer) -> float:
         """For a layer that is rounded to nearest, without data."""

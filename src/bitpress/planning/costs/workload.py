@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from ...calibration import Calibration
 from ...config.schemes import Scheme
+from ...model.batch import Batching
 from ...model.lazy import LazyModel
 from ...model.linears import Linear
 from ...model.siblings import in_any_expert, matrix_name
@@ -42,20 +44,20 @@ class Layer(NamedTuple):
     """Whether loading makes a copy."""
 
 
-class Rows(NamedTuple):
-    tokens: int
-    pairs: int
-    """The pairs of a query and a key that attention scores."""
-    longest: int
-    lengths: int
-    """How many different ones there are."""
-
-    @classmethod
-    def of(cls, lengths: Sequence[int]) -> "Rows":
-        return cls(sum(lengths), sum(n * n // 2 for n in lengths), max(lengths, default=0), len(set(lengths)))
+class Rows:
+    def __init__(self, lengths: Sequence[int], batching: Batching) -> None:
+        self.tokens, self.longest, self.varied = sum(lengths), max(lengths, default=0), len(set(lengths)) > 8
+        self.pairs = sum(n * n // 2 for n in lengths)
+        """The pairs of a query and a key that attention scores."""
+        self.masked = batching.masks and len(set(lengths)) > 1
+        self._sizes = cache(lambda most: [len(own) * own[0] for own in batching.cut(lengths, most)])
 
     def batches(self, most_tokens: int) -> int:
-        return max(self.lengths, -(-self.tokens // max(most_tokens, self.longest)))
+        return len(self._sizes(most_tokens))
+
+    def padded(self, most_tokens: int) -> int:
+        """The tokens, with their padding."""
+        return sum(self._sizes(most_tokens))
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,9 @@ def measure_workload(
     return Workload(
         schedule,
         [_layer(schedule, index, fused) for index, fused in enumerate(blocks)],
-        Rows.of(sorted(rows, reverse=True)[::ranks]),
-        Rows.of([1] * len(calibration.sink_tokens(lazy)[::ranks]) * calibrates),
-        Rows.of([len(row) for row in held[::ranks]]),
+        Rows(sorted(rows, reverse=True)[::ranks], lazy.in_batches),
+        Rows([1] * len(calibration.sink_tokens(lazy)[::ranks]) * calibrates, lazy.in_batches),
+        Rows([len(row) for row in held[::ranks]], lazy.in_batches),
         hidden=lazy.setting("hidden_size") or lazy.model.get_input_embeddings().weight.shape[1],
         heads=lazy.heads[0],
         eager=lazy.model.config.get_text_config()._attn_implementation == "eager",
