@@ -8,10 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import BITPRESS, flags, in_python, measure, write_rows
+from floor import disk_rate, floor, start_up
+from measure import BITPRESS, flags, in_python, measure, ragged, write_rows
 from transformers import AutoTokenizer
 
 import bitpress
+from bitpress.checkpoint.location import locate
 
 GPTQ = {"method": "gptq"}
 # For each contest: the peer's script with its arguments, and our jobs with their options.
@@ -59,6 +61,7 @@ def main() -> None:
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--seq-len", type=int, default=512)
+    parser.add_argument("--ragged", action="store_true", help="as many tokens, in rows of random lengths")
     parser.add_argument("--jobs", nargs="+", help="default: all of the contest's")
     parser.add_argument("--peer-float32", action="store_true", help="run llm-compressor in float32")
     args = parser.parse_args()
@@ -69,14 +72,17 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        rows = write_rows(work / "rows.jsonl", windows(args.model, args.text, args.samples, args.seq_len))
+        rows = write_rows(work / "rows.jsonl", windows(args.model, args.text, args.samples, args.seq_len, args.ragged))
         shared = {"data": str(rows), "samples": args.samples, "group_size": args.group_size}
+
+        def options_of(job: str) -> dict[str, object]:
+            return {key: value for key, value in (shared | jobs[job]).items() if value is not None}
 
         def command(job: str) -> list[object]:
             if job == "peer":
                 given = [args.model, work / job, "--data", rows, "--group-size", args.group_size]
                 return [args.peer_python, Path(__file__).with_name(script), *given, *peer_words]
-            options = {key: value for key, value in (shared | jobs[job]).items() if value is not None}
+            options = options_of(job)
             # Untimed: downloads the model and compiles the kernels.
             brief = {"samples": 1, "only": "*.0.*", "overwrite": True, "no_eval": True, "log_level": "error"}
             bitpress.quantize(args.model, work / "warm", **options | brief)
@@ -84,10 +90,13 @@ def main() -> None:
                 return in_python("quantize", args.model, work / job, no_eval=True, **options)
             return [*BITPRESS, args.model, work / job, *flags(options)]
 
-        print("| Job | Seconds | Speed-up | Peak MB | KL by text | Mean KL | Of the peer's |\n|" + "---|" * 7)
+        print("| Job | Seconds | Speed-up | Peak MB | KL by text | Mean KL | Of the peer's | Of the floor |")
+        print("|" + "---|" * 8)
         peer = None
         for job, words in {job: command(job) for job in ("peer", *(args.jobs or jobs))}.items():
             seconds, megabytes = measure(*words)
+            disk = disk_rate(locate(args.model, None).folder)
+            least = None if job == "peer" else start_up() + sum(floor(args.model, disk, **options_of(job)).values())
             if job == "peer" and script == "peer_autoround.py":  # the same numbers, in a layout that the judge loads
                 bitpress.convert((work / job).rename(work / "gptq"), work / job, format="compressed-tensors")
             if (report := work / job / "in_memory.json").exists():
@@ -99,7 +108,8 @@ def main() -> None:
             peer = peer or (seconds, mean)
             print(
                 f"| {job} | {seconds:.1f} | {peer[0] / seconds:.1f}x | {megabytes:,.0f} | "
-                f"{', '.join(f'{score:.4f}' for score in scores)} | {mean:.4f} | {mean / peer[1]:.2f} |",
+                f"{', '.join(f'{score:.4f}' for score in scores)} | {mean:.4f} | {mean / peer[1]:.2f} | "
+                f"{f'{seconds / least:.2f}' if least else ''} |",
                 flush=True,
             )
 
@@ -108,13 +118,14 @@ def divergences(verdict: dict[str, dict[str, float]] | None) -> list[float]:
     return [scores["kl"] for scores in verdict.values()] if verdict else [float("nan")]
 
 
-def windows(model: str, text: Path, count: int, length: int) -> list[list[int]]:
+def windows(model: str, text: Path, count: int, length: int, uneven: bool = False) -> list[list[int]]:
     """Evenly spaced through the text."""
     ids = AutoTokenizer.from_pretrained(model)(text.read_text(encoding="utf-8"), verbose=False).input_ids
     step = len(ids) // count
     if step < length:
         sys.exit(f"{text} has {len(ids):,} tokens, too few for {count} rows of {length}")
-    return [ids[start : start + length] for start in range(0, step * count, step)]
+    lengths = ragged([length] * count) if uneven else [length] * count
+    return [ids[place * step : place * step + own] for place, own in enumerate(lengths)]
 
 
 def judge(script: str, source: str, out: Path) -> list[float]:

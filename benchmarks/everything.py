@@ -7,12 +7,11 @@ import argparse
 import compileall
 import random
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from floor import disk_rate, floor
+from floor import disk_rate, floor, start_up
 from measure import BITPRESS, COMMAND, Cost, flags, in_python, measure, random_model, random_rows
 
 import bitpress
@@ -56,16 +55,15 @@ def main() -> None:
     parser.add_argument("--peer-python", help="an interpreter with llmcompressor, to run its GPTQ on each input")
     args = parser.parse_args()
     warm_up()
-    importing = [sys.executable, "-c", "import gc, os; gc.disable(); import bitpress.commands.quantize; os._exit(0)"]
-    start_up = min(measure(*importing).seconds for _ in range(3))
+    starting = start_up()
     print(
-        f"Start-up: {start_up:.1f} s\n\n| Input | Job | Seconds | Peak MB | Floor | Times the floor |\n|" + "---|" * 6
+        f"Start-up: {starting:.1f} s\n\n| Input | Job | Seconds | Peak MB | Floor | Times the floor |\n|" + "---|" * 6
     )
     for name in args.inputs:
         with tempfile.TemporaryDirectory() as folder:
             for job, cost, least in rows(name, Path(folder), args.jobs, args.peer_python):
                 against = (
-                    "| |" if least is None else f"{start_up + least:.1f} | {cost.seconds / (start_up + least):.2f} |"
+                    "| |" if least is None else f"{starting + least:.1f} | {cost.seconds / (starting + least):.2f} |"
                 )
                 print(f"| {name} | {job} | {cost.seconds:.1f} | {cost.megabytes:,.0f} | {against}", flush=True)
 

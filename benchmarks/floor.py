@@ -1,9 +1,12 @@
 """The least time that a job can take on a device: the operations that its method needs, at the measured rates."""
 
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
+
+from measure import measure
 
 from bitpress.calibration import Calibration, prepare
 from bitpress.calibration.sources import find_sources
@@ -65,6 +68,12 @@ def search_operations(grid: CodebookGrid, beam: int, cpu: bool) -> float:
     if cpu and has_table(grid.books, 2**grid.bits):
         return 2**grid.bits * (4 + 3 * beam / grid.group_size)
     return 2**grid.bits * 2 * (1 + (grid.books - 1) * beam)
+
+
+def start_up() -> float:
+    """The seconds that the imports take."""
+    importing = [sys.executable, "-c", "import gc, os; gc.disable(); import bitpress.commands.quantize; os._exit(0)"]
+    return min(measure(*importing).seconds for _ in range(2))
 
 
 def copy_seconds(source: Path) -> float:

@@ -18,7 +18,7 @@ sys.path.insert(1, str(ROOT / "src"))
 
 import torch  # noqa: E402
 from floor import copy_seconds, floor  # noqa: E402
-from measure import BITPRESS, events, flags, measure, random_model, random_rows  # noqa: E402
+from measure import BITPRESS, events, flags, measure, ragged, random_model, random_rows  # noqa: E402
 
 
 class Case(NamedTuple):
@@ -26,7 +26,7 @@ class Case(NamedTuple):
     sizes: dict[str, int | None]
     rows: list[int]
     jobs: list[tuple[dict[str, object], str]]
-    """Each with the time that it should keep to."""
+    """Each with the time that it should keep to. The first is run on ragged rows too."""
 
 
 def sizes(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocabulary: int, **more: int | None) -> dict:
@@ -38,9 +38,7 @@ def sizes(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocab
 EXPERTS = {"n_routed_experts": 160, "num_experts_per_tok": 8, "moe_intermediate_size": 1536, "first_k_dense_replace": 0}
 GPTQ, NO_DATA = {"method": "gptq"}, [({"scheme": name, "method": "rtn"}, "1.5x a copy") for name in ("nf4", "fp8")]
 CASES = {
-    "llama-3-8b": Case(
-        "llama", sizes(4096, 14336, 32, 32, 8, 128256), [2048] * 128, [(GPTQ, "30 s"), ({}, "40 s"), *NO_DATA]
-    ),
+    "llama-3-8b": Case("llama", sizes(4096, 14336, 32, 32, 8, 128256), [2048] * 128, [(GPTQ, "20 s"), *NO_DATA]),
     "llama-65b": Case(
         "llama",
         sizes(8192, 22016, 3, 64, 64, 32000),
@@ -51,7 +49,7 @@ CASES = {
         "glm4_moe",
         sizes(5120, 12288, 3, 96, 8, 151552, **EXPERTS),
         [512] * 640,
-        [({"scheme": "w4a8", "method": "awq"}, "10 s a layer")],
+        [({"scheme": "w4a8", "method": "awq"}, "5 s a layer")],
     ),
     "mistral-7b": Case(
         "mistral",
@@ -77,10 +75,8 @@ def main() -> None:
 
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     if not args.no_tests:  # among them, that the GPU's result has the CPU's error
-        tests = ["tests/test_kernels.py", "tests/test_gpu.py"]
-        subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "-m", "gpu", *tests], cwd=ROOT, check=True
-        )
+        for tests in (["-m", "gpu", "tests/test_kernels.py"], ["tests/test_gpu.py"]):
+            subprocess.run([sys.executable, "-m", "pytest", "-q", "-o", "addopts=", *tests], cwd=ROOT, check=True)
     print(torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device)
     for name in args.cases:
         with tempfile.TemporaryDirectory() as folder:
@@ -89,14 +85,15 @@ def main() -> None:
 
 def run_case(name: str, case: Case, work: Path, device: str, peer: str | None) -> None:
     source = random_model(work / "source", case.kind, device, **case.sizes)
-    rows, out, log = random_rows(work / "rows.jsonl", case.rows, case.sizes["vocab_size"]), work / "out", work / "log"
+    out, log, vocabulary = work / "out", work / "log", case.sizes["vocab_size"]
+    rows = random_rows(work / "even.jsonl", case.rows, vocabulary)
+    uneven = random_rows(work / "ragged.jsonl", ragged(case.rows), vocabulary)
     copying = copy_seconds(source)
     disk = sum(path.stat().st_size for path in source.glob("*.safetensors")) / copying
     print(f"{name}: a copy takes {copying:.1f} s")
-    for own, limit in case.jobs:
-        options = (
-            own | {"device": device} | ({} if own.get("method") == "rtn" else {"data": rows, "samples": len(case.rows)})
-        )
+    for own, limit, data in [(*job, rows) for job in case.jobs] + [(*case.jobs[0], uneven)]:
+        calibration = {"data": data, "samples": len(case.rows), "seq_len": 2 * case.rows[0]}
+        options = own | {"device": device} | ({} if own.get("method") == "rtn" else calibration)
         least = floor(source, disk, **options)
         torch.cuda.empty_cache()
         command = [*BITPRESS, source, out, *flags(options), "--progress", "json"]
@@ -108,7 +105,8 @@ def run_case(name: str, case: Case, work: Path, device: str, peer: str | None) -
 
         second = next(event["seconds"] for event in events(log) if event["layer"] == 2)
         end = next(event["seconds"] for event in events(log) if event["phase"] == "Saving")
-        print(f"  {own}: {cost}; {(end - second) / (len(report['layers']) - 1):.2f} s a further layer; limit {limit}")
+        each = (end - second) / (len(report["layers"]) - 1)
+        print(f"  {own}, {data.stem} rows: {cost}; {each:.2f} s a further layer; limit {limit}")
         for phase, seconds in report["seconds"].items():
             print(f"    {phase}: {seconds:.1f} s" + (f", floor {least[phase]:.1f} s" if phase in least else ""))
         print(f"    floor in all: {sum(least.values()):.1f} s; memory: {report['memory']}", flush=True)

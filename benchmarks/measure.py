@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import time
@@ -51,6 +52,15 @@ def in_python(function: str, *paths: object, **options: object) -> list[object]:
 def write_rows(path: Path, rows: list[list[int]]) -> Path:
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     return path
+
+
+def ragged(lengths: list[int]) -> list[int]:
+    """As many rows and tokens as in these even rows, with lengths spread evenly from 16 to about twice theirs."""
+    draw = random.Random(0)
+    shifts = [draw.randint(0, length - 16) for length in lengths[1::2]]
+    moves = [*shifts, *(-shift for shift in shifts), 0]
+    draw.shuffle(found := [length + move for length, move in zip(lengths, moves, strict=False)])
+    return found
 
 
 def random_rows(path: Path, lengths: list[int], vocabulary: int) -> Path:

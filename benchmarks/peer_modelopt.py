@@ -25,20 +25,22 @@ def main() -> None:
     parser.add_argument("--judge", help="a script with `compare(source, tokenizer, quantized)`")
     args = parser.parse_args()
 
-    rows = torch.tensor([json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()])
+    rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
+    even = len(set(map(len, rows))) == 1  # it would take padding for data
     recipe = copy.deepcopy(mtq.W4A8_AWQ_BETA_CFG)
     (weights,) = (rule for rule in recipe["quant_cfg"] if rule["quantizer_name"] == "*weight_quantizer")
     weights["cfg"][0]["block_sizes"][-1] = args.group_size
 
     def calibrate(model: torch.nn.Module) -> None:
-        for batch in rows.split(4):
+        for batch in torch.tensor(rows).split(4) if even else (torch.tensor([row]) for row in rows):
             model(batch, use_cache=False)
 
+    dtype = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"  # else ten times slower
     with torch.no_grad():
-        model = mtq.quantize(AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16"), recipe, calibrate)
+        model = mtq.quantize(AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype), recipe, calibrate)
     report = {"seconds": time.time() - psutil.Process().create_time()}
     if args.judge:
-        source = AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16")
+        source = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
         compare = runpy.run_path(args.judge)["compare"]
         report["scores"] = compare(source, AutoTokenizer.from_pretrained(args.model), model)
     args.out.mkdir()

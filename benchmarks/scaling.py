@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import random
 import sys
 import tempfile
 from pathlib import Path
@@ -33,11 +32,9 @@ def experts(work: Path) -> None:
 
 
 def rows(work: Path) -> None:
-    source, seeded = random_model(work / "model", "llama", num_hidden_layers=8, **WIDE), random.Random(0)
-    ragged = [seeded.randint(16, 496) for _ in range(128)]
-    jobs = {"13 even": [256] * 13, "128 even": [sum(ragged) // 128] * 128, "128 ragged": ragged}
-    for label, lengths in jobs.items():
-        report(f"{label} rows, {sum(lengths):,} tokens", source, random_rows(work / "rows.jsonl", lengths, 512))
+    source = random_model(work / "model", "llama", num_hidden_layers=8, **WIDE)
+    for count in (13, 128):
+        report(f"{count} rows of 256 tokens", source, random_rows(work / "rows.jsonl", [256] * count, 512))
 
 
 def log(work: Path) -> None:

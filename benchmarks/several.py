@@ -14,6 +14,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--text", type=Path, required=True, help="running text to calibrate on")
     parser.add_argument("--schemes", nargs="+", default=["w4a16", "w8a8", "fp8"])
+    parser.add_argument("--ragged", action="store_true", help="as many tokens, in rows of random lengths")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
@@ -21,7 +22,7 @@ def main() -> None:
         command = [
             *BITPRESS,
             "--data",
-            write_rows(work / "rows.jsonl", windows(args.model, args.text, 64, 512)),
+            write_rows(work / "rows.jsonl", windows(args.model, args.text, 64, 512, args.ragged)),
             args.model,
         ]
         alone = {scheme: measure(*command, work / scheme, "--scheme", scheme) for scheme in args.schemes}

@@ -4,8 +4,10 @@ import re
 import shutil
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -13,12 +15,15 @@ from tiny import decompress, logits, make_model, quantization_config, read_tenso
 from torch.overrides import TorchFunctionMode
 
 import bitpress
+from bitpress.calibration import Calibration
 from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
-from bitpress.model.batch import Batch
+from bitpress.model.batch import Batch, Batching
 from bitpress.model.forward import hidden_states, paused
+from bitpress.model.inputs import statistics_of
 from bitpress.model.lazy import LazyModel
 from bitpress.model.offload import ActivationOffload
+from bitpress.pipeline import loop
 
 CPU = torch.device("cpu")
 
@@ -49,6 +54,47 @@ def check_streaming(folder, auto):
             lazy.release_block(index)
     assert wanted
     torch.testing.assert_close(found, wanted)
+
+
+def check_ragged(folder, **options):
+    """Rows that share a padded batch give every linear the statistics that they give it one at a time.
+
+    Returns whether they did share one.
+    """
+    rows = [row[:length] for row, length in zip(token_rows(5, 30), (30, 26, 19, 18, 7), strict=True)]
+    options = {"scheme": "w8a8", "method": "gptq", "dtype": "float32", "device": "cpu", "only": "*"} | options
+    options |= {"data": rows, "no_eval": True, "log_level": "error"}
+    cut, collect, padded = Batching.cut, loop.collect_hessians, set()
+
+    def observed(alone):
+        found = {}
+
+        def only_observe(job, shard, batches, *given, **more):
+            padded.update(len(set(one.padding.lengths)) > 1 for one in batches)
+            for one in collect(job, shard, batches, *given, **more):
+                hessian, total, tokens = statistics_of([one], keep=True)
+                found[one.linears[0].name] = hessian.clone(), total.clone(), one.observer.amax[one.member], tokens
+            if shard.index == max(job.schedule.layers):
+                raise _Observed
+            return []
+
+        with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as work, suppress(_Observed):
+            patch.setattr(Batching, "cut", lambda self, lengths, most: cut(self, lengths, 1 if alone else most))
+            patch.setattr(Calibration, "sink_tokens", lambda *_: [])
+            patch.setattr(loop, "collect_hessians", only_observe)
+            bitpress.quantize(folder, Path(work, "out"), dump=Path(work, "dump"), **options)  # for the amax
+        return found
+
+    together, alone = observed(False), observed(True)
+    assert together.keys() == alone.keys() != set()
+    for name, wanted in alone.items():
+        assert together[name][3] == wanted[3], name
+        assert all((x - y).norm() <= 2e-3 * y.norm() for x, y in zip(together[name], wanted, strict=True)), name
+    return any(padded)
+
+
+class _Observed(Exception):
+    pass
 
 
 def check_output(folder, out, tolerance=0.02):
@@ -145,12 +191,14 @@ def _try(kind, work):
         check_streaming(work / "source", auto)
         check_output(work / "source", work / "out")
         smoothed = check_smoothing(work / "source", work, auto)
+        padded = check_ragged(work / "source")
     except bitpress.BitpressError as error:
         return "refused", str(error)
     except Exception as error:
         return "FAILED", repr(error)
     unseen = [name for name, tokens in result.starved.items() if not tokens and "experts" not in name]
     done = f"{result.quantized_share:.0%} quantized, {smoothed} of {result.linears} smoothed"
+    done += "" if padded else ", no padding"
     return "ok", f"{done}; left: {', '.join(result.left)}; never seen: {unseen[:2]}"
 
 

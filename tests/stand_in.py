@@ -31,6 +31,7 @@ _FREE |= {"unsqueeze_", "squeeze_", "t_", "transpose_", "detach_", "resize_", "u
 _WAIT = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2", "_linalg_check_errors"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _PRODUCTS = {"mm", "bmm", "addmm", "_grouped_mm"}
+_ASKING = {"__get__", "dim", "size", "stride", "numel", "data_ptr", "is_contiguous", "is_floating_point"}
 _SAYS = {Tensor.device.__get__: GPU, Tensor.is_cuda.__get__: True, Tensor.is_cpu.__get__: False, Tensor.get_device: 0}
 
 counts = Counter()
@@ -103,6 +104,8 @@ class _Functions(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func in _SAYS:
             return _SAYS[func] if _has(args[0], "on_gpu") else func(*args)
+        if func.__name__ in _ASKING:
+            return func(*args, **kwargs)
         _call.given = any(_has(x, "on_gpu") for x in _tensors(args))
         try:
             return self._run(func, args, kwargs)
@@ -131,10 +134,14 @@ class _Functions(TorchFunctionMode):
 
 
 class _Operations(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing is compiled here, and guarding against that doubles the time
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if func.is_view:
-            return func(*args, **kwargs)
+            return func(*args, **kwargs or {})
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
         with torch._C.DisableTorchFunction():
             given = _tensors([*args, *kwargs.values()])
             places = [_has(x, "on_gpu") for x in given]
@@ -232,7 +239,7 @@ def standing_in():
             for name in [name for name in vars(module) if name.endswith("_kernel")]:
                 patch.setattr(module, name, _Kernel())
         for name in ("best_candidate", "sweep", "nearest_vectors", "pack", "add_moments", "add_ranges"):
-            twin = getattr(reference if name.startswith("add") else cpu, name)
+            twin = getattr(reference if name.startswith("add") else cpu, name)  # NumPy would pin activations in place
             patch.setattr(cuda, name, _with_numbers_of(twin, getattr(cuda, name)))
         for name in ("commands.quantize", "pipeline.comparing"):
             __import__(name := f"bitpress.{name}")

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 import transformers
-from architecture_checks import check_output, check_smoothing, check_streaming
+from architecture_checks import check_output, check_ragged, check_smoothing, check_streaming
 from safetensors.torch import save_file
 from tiny import (
     decompress,
@@ -47,6 +47,7 @@ def test_architecture(kind, tmp_path, run):
     auto, source = WITH_IMAGES if kind in IMAGE_TEXT else CAUSAL, tmp_path / "source"
     save_model(source, kind, dtype=torch.float32, auto=auto, **IMAGE_TEXT.get(kind, {}))
     check_streaming(source, auto)
+    assert check_ragged(source)
     assert check_smoothing(source, tmp_path, auto)
 
     result = run(source, scheme="w8a16", dtype="float32", only="*")

@@ -8,6 +8,8 @@ import random
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -27,20 +29,22 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in cannot share a process with a GPU")
 
 SHORTER = 16
-HEADS = {"head_dim": 64, "num_key_value_heads": 1, "num_hidden_layers": 2, "max_position_embeddings": 256}
+HEADS = {"head_dim": 64, "num_key_value_heads": 1, "max_position_embeddings": 256}
 LLAMA_8B = HEADS | {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 4}
 GLM = HEADS | {"n_routed_experts": 160, "num_experts_per_tok": 8, "first_k_dense_replace": 0, "num_attention_heads": 12}
 
 
 @pytest.fixture(scope="module")
 def llama_8b(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("models") / "llama", **LLAMA_8B)
+    return save_model(tmp_path_factory.mktemp("models") / "llama", num_hidden_layers=2, **LLAMA_8B)
 
 
 @pytest.fixture(scope="module")
 def glm_4_6(tmp_path_factory):
     sizes = {"hidden_size": 384, "moe_intermediate_size": 128, "use_qk_norm": True, "attention_bias": True}
-    return save_model(tmp_path_factory.mktemp("models") / "glm", "glm4_moe", **GLM, **sizes)
+    return cache(
+        lambda depth: save_model(tmp_path_factory.mktemp("glm"), "glm4_moe", num_hidden_layers=depth, **GLM, **sizes)
+    )
 
 
 def rows_of(count, length, ragged):
@@ -68,7 +72,7 @@ def shrunk(narrower, sweep):
     def small_level(*given):
         found = level(*given)
         room = {name: int(getattr(found, name) / narrower**2) for name in ("statistics", "solver")}
-        return memory.replace(found, **room)
+        return replace(found, **room)
 
     with pytest.MonkeyPatch.context() as patch:
         everywhere(devices.batch_tokens, lambda _: tokens // SHORTER)
@@ -91,7 +95,7 @@ def shrunk(narrower, sweep):
 
 @pytest.fixture
 def one_layer(run, monkeypatch):
-    """The counts of the second layer of two, with its verdict, and the calls that the cost model gives it."""
+    """The counts of the last layer, with its verdict, and the calls that the cost model gives it."""
 
     def one_layer(source, narrower, sweep, **options):
         marks, timings, begin, score, call = [], [], Progress.layer, Comparison.score, Call.run
@@ -107,16 +111,16 @@ def one_layer(run, monkeypatch):
         with standing_in() as counts, shrunk(narrower, sweep):
             run(source, device="cuda", max_gpu_memory=int(0.9 * MEMORY), max_kl=99, **options)
             only_calls = Timing(timings[0].work, Rates(*[1e30] * 5, calls=1, cpu=False), timings[0].budget)
-            found = Counter({name: marks[2][name] - marks[1][name] for name in marks[2]})
-            found["priced"] = round(only_calls.total(only_calls.schedule.steps()[1]))
-        print(options.get("scheme"), options.get("format"), dict(found))
+            found = Counter({name: marks[-1][name] - marks[-2][name] for name in marks[-1]})
+            found["priced"] = round(only_calls.total(only_calls.schedule.steps()[-1]))
+        print(dict(found))
         return found
 
     return one_layer
 
 
 def check_the_rest(counts, source):
-    weights = sum(x.nbytes for name, x in read_tensors(source).items() if "layers.1." in name)
+    weights = sum(x.nbytes for name, x in read_tensors(source).items() if "layers.0." in name)
     assert counts["to_device"] < 1.5 * weights  # the source once, and the output for the verdict
     assert counts["to_host"] < 0.35 * weights
     assert counts["runs"] <= 2  # besides one for each batch: for the couplings, and for the layer's own error
@@ -132,16 +136,16 @@ def test_a_layer_of_llama_3_8b(llama_8b, one_layer, ragged):
 
 
 @pytest.mark.parametrize(
-    ("ragged", "options"),
+    ("ragged", "depth", "options"),
     [
-        (False, {"scheme": "w4a8", "method": "awq", "format": "modelopt"}),
-        (True, {"scheme": "w4a8", "method": "awq"}),
-        (True, {}),
+        (False, 1, {}),
+        (True, 1, {"scheme": "w4a8", "method": "awq", "format": "modelopt"}),
+        (True, 2, {"scheme": "w4a8", "method": "awq"}),  # folds are searched on the first layer alone
     ],
     ids=str,
 )
-def test_a_layer_of_glm_4_6(glm_4_6, one_layer, ragged, options):
-    counts = one_layer(glm_4_6, 40 / 3, 128, data=rows_of(640, 512, ragged), samples=640, **options)
+def test_a_layer_of_glm_4_6(glm_4_6, one_layer, ragged, depth, options):
+    counts = one_layer(glm_4_6(depth), 40 / 3, 128, data=rows_of(640, 512, ragged), samples=640, **options)
     assert counts["launches"] <= 20_000
     assert counts["syncs"] <= 200
-    check_the_rest(counts, glm_4_6)
+    check_the_rest(counts, glm_4_6(depth))

@@ -15,7 +15,6 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from .jit import TILE, Array, array, inline, kernel
-from .reference import strips
 
 LENGTH = 32000
 PANEL = 16  # vectors that lie side by side
@@ -52,11 +51,9 @@ def products(left: Vectors, right: Vectors) -> Tensor:
 
 
 def add_hessian(hessian: Tensor, rows: Tensor) -> None:
-    """Add `rowsᵀ rows` to its `strips`."""
-    pairs, steps = columns_of(rows)
-    for down, across in strips(len(hessian)):
-        rest = pairs[down.start // PANEL :]
-        _multiply(hessian[down].numpy(), rest, steps[down], rest, steps[across], True)
+    """Add `rowsᵀ rows` to the tiles that cover its upper triangle."""
+    columns = columns_of(rows)
+    _multiply(hessian.numpy(), *columns, *columns, True)
 
 
 class Int16Linear:
@@ -116,22 +113,23 @@ def _round_columns(pairs: Array, values: Array) -> Array:
 
 
 @kernel
-def _multiply(output: Array, left: Array, left_steps: Array, right: Array, right_steps: Array, add: bool) -> None:
-    """Writes the products into the last columns of `output`."""
-    tiles, skipped = -(-len(right_steps) // TILE), output.shape[1] - len(right_steps)
-    bands = max(1, -(-len(left_steps) // TILE))
-    height = -(-len(left_steps) // (bands * HEIGHT)) * HEIGHT  # evened out, as each thread gets as many tasks
-    for task in prange(bands * tiles):
-        top, first = np.int64(task) // tiles * height, np.int64(task) % tiles * TILE
+def _multiply(output: Array, left: Array, left_steps: Array, right: Array, right_steps: Array, upper: bool) -> None:
+    """Writes the products into `output`, or adds those of the `upper` triangle to it."""
+    tiles, bands = -(-len(right_steps) // TILE), max(1, -(-len(left_steps) // TILE))
+    # Evened out, as each thread gets as many tasks.
+    height = TILE if upper else -(-len(left_steps) // (bands * HEIGHT)) * HEIGHT
+    tasks = [(band, tile) for band in range(bands) for tile in range(band * upper, tiles)]
+    for task in prange(len(tasks)):
+        top, first = tasks[np.int64(task)][0] * height, tasks[np.int64(task)][1] * TILE
         down, across = left_steps[top : top + height], right_steps[first : first + TILE]
         sums = np.empty((TILE, TILE), np.int32)
         for j in range(0, len(across), PANEL):
             for i in range(0, len(down), HEIGHT):
                 _tile(sums[i:, j:], left[(top + i) // PANEL, :, (top + i) % PANEL :], right[(first + j) // PANEL])
         for i in range(len(down)):
-            row, step = output[top + i, skipped + first :], down[i]
+            row, step = output[top + i, first:], down[i]
             for j in range(len(across)):
-                row[j] = np.float32(sums[i, j]) * step * across[j] + (row[j] if add else np.float32(0))
+                row[j] = np.float32(sums[i, j]) * step * across[j] + (row[j] if upper else np.float32(0))
 
 
 @intrinsic

@@ -14,6 +14,8 @@ from .building import writes_text
 
 # A batch ends once it has this share of its room in padding, which then costs about as much as one more batch would.
 PADDING_SHARE = 1 / 16
+# These put further tokens beside a row's own. tests/architecture_checks.py finds such classes.
+_UNPADDED = ("cpmant", "prophetnet")
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,14 @@ class Batching:
         said = {bool(module.is_causal) for module in model.get_decoder().modules() if hasattr(module, "is_causal")}
         both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
         known = type(model).__module__.startswith("transformers.")
-        causal = known and not both_ways and getattr(config, "is_causal", True) and said in ({True}, set())
-        causal = causal and (writes_text(model) or bool(said))
+        causal = known and said == {True} and getattr(config, "is_causal", True) and not both_ways
         # Code from elsewhere may attend both ways without saying so, or pool a row by its last token.
         masks = (known or writes_text(model)) and "attention_mask" in inspect.signature(model.forward).parameters
         # LongRoPE takes other frequencies for the whole batch, once any row is longer than in pretraining.
         rope = getattr(config, "rope_parameters", None) or {}
         switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-        return cls(hides_padding_from_experts and (causal or masks), not causal, (1, switch) if switch else (1,))
+        pads = hides_padding_from_experts and (causal or masks) and config.model_type not in _UNPADDED
+        return cls(pads, not causal, (1, switch) if switch else (1,))
 
     def __call__(self, rows: Sequence[list[int]], most_tokens: int) -> list[Batch]:
         ordered = iter(sorted(rows, key=len, reverse=True))

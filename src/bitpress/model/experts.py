@@ -28,12 +28,18 @@ def prepare_experts(blocks: Sequence[nn.Module]) -> bool:
         for module in block.modules():
             if has_common_interface(module):
                 route_through(module, partial(run_experts, module))
-            elif isinstance(own := getattr(module, "experts", None), nn.Module) and not has_common_interface(own):
-                if module is block:
+            elif any(map(_are_other_experts, module.named_children())):
+                if module is block or hasattr(module, "is_causal"):  # attention has to see whole rows
                     hidden = False
                 else:
                     module.forward = partial(without_padding, module.forward)
     return hidden
+
+
+def _are_other_experts(child: tuple[str, nn.Module]) -> bool:
+    name, module = child
+    stacked = name.endswith("experts") and any(x.dim() == 3 for x in module.parameters(recurse=False))
+    return (name == "experts" or stacked) and not has_common_interface(module)
 
 
 def has_common_interface(module: nn.Module) -> bool:

@@ -30,8 +30,8 @@ class Padding:
 
     def real_rows(self, x: Tensor) -> Tensor:
         """`[token, width]`, of the real tokens. A tensor that is not laid out by token keeps all its rows."""
-        sides = x.shape[:-1]
         if self._real is not None:
+            x = x.reshape(*(sides := tuple(side for side in x.shape[:-1] if side != 1)), x.shape[-1])
             if self.shape in (pairs := list(pairwise(sides))):
                 x = x.flatten(place := pairs.index(self.shape), place + 1).index_select(place, self._real)
             elif self.shape == sides[1::-1]:

@@ -57,9 +57,10 @@ class Smoothing:
                 if site is not None and (shared.sampled or shared.tokens):
                     sites.setdefault(site, []).append(replace(shared, linears=linears))
         # Each factor is searched by one rank. Searched by all, it might not come out the same.
-        for place, site in enumerate(self._sites):
-            if site in sites and (site, None) not in self._factors and self._ranks.owns(place):
-                self._factors[site, None] = self._search(site, sites[site])
+        own = [site for place, site in enumerate(self._sites) if site in sites and self._ranks.owns(place)]
+        found = {site: self._search(site, sites[site]) for site in own if (site, None) not in self._factors}
+        self._factors |= {(site, None): factor for site, factor in found.items()}
+        self._verify({site: factor for site, factor in found.items() if isinstance(site, Fold)})
         self._agree()
         for site, members in sites.items():
             if self._factors.get((site, None)) is not None and self._is_per_expert(site, members[0].linears[0]):
@@ -184,7 +185,7 @@ class Smoothing:
         tie: Callable[[Tensor], Tensor] = (lambda f: 1 / storable(1 / f)) if isinstance(site, str) else site.tie
         return choose_factors(readers, amax, sizes, scheme, self._plan.options.alpha, tie)
 
-    def _search(self, site: Site, members: list[SharedInput]) -> Tensor | None:
+    def _search(self, site: Site, members: list[SharedInput]) -> Tensor:
         """One factor for all of these inputs."""
         dense, experts = ([m for m in members if m.linears[0].is_expert == kind] for kind in (False, True))
         experts = [expert for expert in experts if not expert.starved] or experts
@@ -192,22 +193,24 @@ class Smoothing:
         readers = [[member for (member,) in batch] for batch in self._in_batches(sample)]
         amax, sizes = observed(members, lambda x: x.amax).amax(0), observed(members, lambda x: x.abs_sum).sum(0)
         (factor,) = self._choose(site, readers, amax[None], sizes[None])
-        if isinstance(site, str):
+        if isinstance(site, str) or site.offset is None:
             return factor
-
         assert self._probe is not None
-        if site.offset is not None:
-            (name,) = self._parameters[site.producer]
-            dtype = self._plan.layout[self._lazy.origins[name][0].name].dtype
-            norm = self._probe.parameters[site.producer]
-            self._norms[site.producer], divisors = divide_norm(norm, site.offset, site.divisors(factor), dtype)
-            factor = divisors[site.channels]
+        (name,) = self._parameters[site.producer]
+        dtype = self._plan.layout[self._lazy.origins[name][0].name].dtype
+        norm = self._probe.parameters[site.producer]
+        self._norms[site.producer], divisors = divide_norm(norm, site.offset, site.divisors(factor), dtype)
+        return divisors[site.channels]
+
+    def _verify(self, factors: dict[Fold, Tensor]) -> None:
+        """Drops the factors that change the block's output. One replay tries them all, as they nearly always hold."""
         with self._shard.alone():
-            sound = holds(self._probe, {site: factor})
-        if not sound:
-            self.failed.append(listing(self._parameters[site.producer]))
-            return None
-        return factor
+            if not (factors and self._probe) or holds(self._probe, factors):
+                return
+            for fold in (fold for fold, factor in factors.items() if not holds(self._probe, {fold: factor})):
+                self.failed.append(listing(self._parameters[fold.producer]))
+                self._factors[fold, None] = None
+                self._norms.pop(fold.producer, None)
 
     def _site(self, linear: Linear) -> Site | None:
         """Where this linear asks for a factor, if it does."""
