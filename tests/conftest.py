@@ -23,7 +23,12 @@ from bitpress.runtime.progress import Progress
 transformers.logging.disable_progress_bar()
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the long lists, not a sample")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: one of many like cases, which runs only with --exhaustive")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the test processes, which would spin against each other
 
 
@@ -35,8 +40,10 @@ def a_share_of_the_cores():
         yield
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
+            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 

@@ -12,6 +12,7 @@ from tiny import (
     quantization_config,
     read_tensors,
     relative_error,
+    sampled,
     save_model,
     token_rows,
     weight_bytes,
@@ -42,7 +43,14 @@ IMAGE_TEXT = {
 }
 
 
-@pytest.mark.parametrize("kind", [*LOADED, *DECODED, *IMAGE_TEXT])
+# One for each way in which a block is built, stored or called.
+DISTINCT = (
+    "llama phi3 gemma3n_text olmo2 gpt_neox bloom bamba deepseek_v3 qwen2_moe mixtral gpt2 gpt_oss llama4_text "
+    "granitemoe llava mllama"
+).split()
+
+
+@pytest.mark.parametrize("kind", sampled([*LOADED, *DECODED, *IMAGE_TEXT], DISTINCT))
 def test_architecture(kind, tmp_path, run):
     auto, source = WITH_IMAGES if kind in IMAGE_TEXT else CAUSAL, tmp_path / "source"
     save_model(source, kind, dtype=torch.float32, auto=auto, **IMAGE_TEXT.get(kind, {}))
@@ -73,12 +81,10 @@ def test_best_effort_on_ragged_rows(kind, dtype, tmp_path, run):
     check_output(source, out, tolerance=0.08)  # aimed off the source's weights
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [("llama", {}), ("granite", {"residual_multiplier": 0.1}), ("gemma2", {}), ("olmo2", {}), ("gpt_neox", {})],
-    ids=["plain", "multiplier", "norm after", "norm after only", "parallel"],
-)
-def test_more_effort_gives_less_error(kind, changes, tmp_path, run):
+@pytest.mark.parametrize("kind", sampled(["llama", "granite", "gemma2", "olmo2", "gpt_neox"], ["llama", "gemma2"]))
+def test_more_effort_gives_less_error(kind, tmp_path, run):
+    """The residual stream is plain, has a multiplier, has norms after or only after, or has parallel branches."""
+    changes = {"residual_multiplier": 0.1} if kind == "granite" else {}
     source = save_model(tmp_path / "source", kind, initializer_range=0.08, **changes)
     rows, unseen = token_rows(144, 128), token_rows(16, 128, seed=1)
     wanted = CAUSAL.from_pretrained(source)(unseen).logits

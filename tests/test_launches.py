@@ -138,8 +138,10 @@ def test_a_layer_of_llama_3_8b(llama_8b, one_layer, ragged):
 @pytest.mark.parametrize(
     ("ragged", "depth", "options"),
     [
-        (False, 1, {}),
-        (True, 1, {"scheme": "w4a8", "method": "awq", "format": "modelopt"}),
+        pytest.param(False, 1, {}, marks=pytest.mark.exhaustive),
+        pytest.param(True, 1, {}, marks=pytest.mark.exhaustive),
+        (False, 1, {"scheme": "w4a8", "method": "awq", "format": "modelopt"}),
+        pytest.param(True, 1, {"scheme": "w4a8", "method": "awq", "format": "modelopt"}, marks=pytest.mark.exhaustive),
         (True, 2, {"scheme": "w4a8", "method": "awq"}),  # folds are searched on the first layer alone
     ],
     ids=str,

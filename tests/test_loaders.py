@@ -7,7 +7,7 @@ import torch
 import transformers
 from families import CASES, save_family
 from loader_checks import Family, with_transformers
-from tiny import logits, quantization_config, read_tensors, relative_error, save_model, token_rows
+from tiny import logits, quantization_config, read_tensors, relative_error, sampled, save_model, token_rows
 
 import bitpress
 from bitpress import BitpressError, OptionError
@@ -19,7 +19,7 @@ FAMILIES = (
 ).split()
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", sampled(FAMILIES, ["llama", "gpt2", "qwen3_moe"]))
 def test_transformers_is_right_or_says_what_to_do(kind, tmp_path):
     family, read = Family(kind, tmp_path), {}
     for case in CASES:

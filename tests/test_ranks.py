@@ -84,8 +84,15 @@ def test_three_ranks_do_as_well_as_one(three_ranks, run, name):
     if job["data"] is None:
         assert weight_bytes(out) == weight_bytes(alone.out)
         return
-    found = bitpress.evaluate(source, out, alone.out, data=token_rows(16, seed=3), device="cpu", log_level="error")
-    together, single = (torch.tensor(verdict.layer_errors).norm().item() for verdict in found.checkpoints.values())
+
+    def errors(seed):
+        found = bitpress.evaluate(
+            source, out, alone.out, data=token_rows(16, seed=seed), device="cpu", log_level="error"
+        )
+        return torch.tensor([verdict.layer_errors for verdict in found.checkpoints.values()]).norm(dim=1)
+
+    # At 8 bits, most of the error is that of the few tokens that go to another expert, so it takes more of them.
+    together, single = sum(map(errors, range(3, 9) if job.get("scheme") == "w8a8" else [3])).tolist()
     assert together == pytest.approx(single, rel=0.05)
     assert results[0]["verdict"]["tokens"] == alone.verdict.tokens
     assert results[0]["verdict"]["kl"] == pytest.approx(alone.verdict.kl, rel=0.3)

@@ -70,6 +70,12 @@ def _shrunk(config):
     return values
 
 
+def sampled(cases, always):
+    """All the cases, of which only those in `always` run without `--exhaustive`."""
+    assert set(always) <= set(cases)
+    return [pytest.param(case, marks=[] if case in always else pytest.mark.exhaustive) for case in cases]
+
+
 def make_model(kind="llama", dtype=torch.bfloat16, auto=transformers.AutoModelForCausalLM, **changes):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
