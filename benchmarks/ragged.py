@@ -22,13 +22,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to quantize.")
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--seq-len", type=int, default=256, help="the mean length")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--repeats", type=int, default=3)
     args, flags = parser.parse_known_args()
     even = [args.seq_len] * args.samples
     tokens = random.Random(0).choices(range(SIZES["vocab_size"]), k=sum(even))
 
     print("| Model | Even, seconds | Ragged | Ratio | Ratio without start-up |\n|" + "---|" * 5)
-    for name, (kind, sizes) in MODELS.items():
+    for name in args.models:
+        kind, sizes = MODELS[name]
         with tempfile.TemporaryDirectory() as folder:
             work = Path(folder)
             command = [*BITPRESS, random_model(work / "source", kind, **sizes), work / "out", "--overwrite", *flags]

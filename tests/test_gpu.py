@@ -35,7 +35,7 @@ CASES = [
     for dtype in TYPES
 ]
 CASES += [
-    (kind, torch.bfloat16, {"scheme": "w8a8", "only": "*"})
+    (kind, torch.bfloat16, {"method": "awq+gptq", "group_size": 32, "only": "*"})
     for kind in "gpt2 gpt_oss llama4_text deepseek_v3 gemma3n_text bamba qwen3_next".split()
 ]
 
@@ -56,7 +56,8 @@ def test_a_gpu_gives_what_a_cpu_does(kind, dtype, options, tmp_path, run, comput
     for name, weight in computed.items():
         assert torch.equal(stored.linear(name)[1].dequantize(), weight)
     assert mean_error(result) == pytest.approx(mean_error(on_cpu), rel=0.03)
-    assert result.verdict is None or result.verdict.layer_errors == pytest.approx(on_cpu.verdict.layer_errors, rel=0.3)
+    if result.verdict:  # at 8 bits, a GPU's 16-bit arithmetic is as large a part of it as the weights
+        assert result.verdict.layer_errors == pytest.approx(on_cpu.verdict.layer_errors, rel=0.3, abs=0.01)
     if REAL:
         assert weight_bytes(run(source, device="cuda", **options).out) == weight_bytes(result.out)
 
@@ -82,7 +83,8 @@ def test_a_gpu_evaluates_as_a_cpu_does(moe, run, options):
     out = run(moe, **options).out
     with gpu():
         both = [
-            bitpress.evaluate(moe, out, data=ragged_rows(6), device=x).checkpoints[str(out)] for x in ("cpu", "cuda")
+            bitpress.evaluate(moe, out, data=ragged_rows(6), device=x, log_level="error").checkpoints[str(out)]
+            for x in ("cpu", "cuda")
         ]
     assert both[1].layer_errors == pytest.approx(both[0].layer_errors, rel=0.2)
 

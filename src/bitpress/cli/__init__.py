@@ -21,6 +21,7 @@ from typer.core import TyperCommand
 from .. import __version__
 from ..config.options import CHECK_OPTIONS, CONVERT_OPTIONS, EVAL_OPTIONS, FormatName, Options, flag
 from ..distributed.launcher import launch
+from ..distributed import workers
 from ..errors import BitpressError, OptionError, QualityError
 from ..runtime.display import say
 from . import summaries
@@ -196,6 +197,8 @@ def _call(function: str, context: typer.Context, options: dict[str, Any], *args:
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
         warnings.simplefilter("ignore")
+    if function == "quantize":
+        workers.start_early((given.get("workers") or 1) - 1)
     return _import(function)(*args, **own, **given)
 
 

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from ..config.options import Options
 from ..errors import BitpressError, OptionError, gist
 from ..runtime import devices
+from . import workers
 from .launcher import launch
 from .ranks import ONE_RANK, Ranks
 from .watchdog import Watchdog
@@ -95,14 +96,9 @@ def _workers(options: Options, work: Callable[[], object]) -> Iterator[Children]
         meeting = str(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bitpress-"))) / "store")
         stack.enter_context(_environment(private))
         stack.enter_context(devices.using_threads(threads))
-        own = {
-            "OMP_NUM_THREADS": str(threads),
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "TRANSFORMERS_VERBOSITY": "error",
-        }
         children = {}
         for rank in range(1, size):
-            children[rank] = stack.enter_context(_child(os.environ | own, (meeting, rank, size, options.device, work)))
+            children[rank] = stack.enter_context(_child((meeting, rank, size, options.device, threads, private, work)))
         for rank, child in children.items():
             if child.stdout is None or not child.stdout.read(1):
                 raise BitpressError(
@@ -114,12 +110,8 @@ def _workers(options: Options, work: Callable[[], object]) -> Iterator[Children]
 
 
 @contextmanager
-def _child(environment: Mapping[str, str], orders: object) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-P", "-c", f"import gc; gc.disable(); from {__name__} import serve; serve()"]
-    # In a session of its own, so that Ctrl-C reaches the first rank alone, which then stops the others.
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
-    ) as child:
+def _child(orders: object) -> Iterator[subprocess.Popen[bytes]]:
+    with workers.take() as child:
         assert child.stdin is not None
         try:
             pickle.dump(orders, child.stdin)
@@ -133,14 +125,17 @@ def _child(environment: Mapping[str, str], orders: object) -> Iterator[subproces
 
 def serve() -> None:
     """A worker's whole life. It ends when its parent does, so that nothing writes once the output's lock is free."""
-    meeting, rank, size, device, work = pickle.load(sys.stdin.buffer)
+    if not sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+        os._exit(0)  # the parent has ended without needing it
+    meeting, rank, size, device, threads, environment, work = pickle.load(sys.stdin.buffer)
+    os.environ.update(environment)
     gc.freeze()  # as in the command: the imports leave no garbage, and looking for some costs a second
     gc.enable()
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
     os.write(1, b".")
     os.dup2(2, 1)
     _meet(meeting, rank, size, device)
-    with suppress(BitpressError):  # the first rank reports it
+    with suppress(BitpressError), devices.using_threads(threads):  # the first rank reports it
         work()
     os._exit(0)
 
