@@ -70,7 +70,7 @@ def test_kernel_sweeps(target, shape, groups, candidates, levels):
         0.1 * torch.randn(batch, inputs, inputs),
         (batch, groups, candidates, outputs),
     )
-    scales, zeros = (0.2 + torch.rand(tried)) * torch.randn(tried).sign(), torch.randint(1, 15, tried).float()
+    scales, zeros = (0.2 + torch.rand(tried)) * torch.randn(tried).sign(), torch.randint(8, 120, tried) / 8
     arguments = weight, weight + 0.1 * torch.randn(shape), feed, torch.rand(batch, inputs), scales, zeros
     codes, error, best = on("cpu", *kernels.sweep(*on(device, *arguments), levels))
     wanted_codes, wanted_error, wanted_best = reference.sweep(*arguments, levels)

@@ -13,7 +13,7 @@ WHOLE = -1  # as a group's width or height: everything along that side
 BY_OUTPUT = ("codes", "scales", "zeros", "outer_scales", "offsets")  # the tensors of a `Quantized` with a row for each
 
 # The range of float16, cut to numbers that bfloat16 holds too.
-_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-24, 65280.0
+SMALLEST_SCALE, LARGEST_SCALE = 2.0**-24, 65280.0
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,11 @@ class Grid:
             shared = tiles.amax(-2, keepdim=True).expand_as(tiles).flatten(-3, -2)[..., :outputs, :]
         return storable(shared / self.levels.largest)[..., None]
 
+    def outer_scales_between(self, low: Tensor, high: Tensor, tensor_amax: Tensor | None) -> Tensor:
+        """The same, from each group's least and greatest value. `tensor_amax [...]` is by default the matrix's own."""
+        amax = torch.maximum(high, -low)
+        return self.outer_scales(amax, (amax.amax((-2, -1)) if tensor_amax is None else tensor_amax)[..., None, None])
+
     def tensor_scale(self, amax: Tensor) -> Tensor:
         """The one static scale of activations that have this `amax`."""
         return self.outer_scales(amax.view(1, 1), amax).view(())
@@ -82,25 +87,24 @@ class Grid:
         """The nearest scales that can be stored."""
         return storable(scales) if outer is None else outer[..., 0]
 
+    def quantized(self, codes: Tensor, scales: Tensor, zeros: Tensor, outer: Tensor | None) -> "Quantized":
+        """The weights that have these codes, with the candidates that were taken: `[..., out, group]`."""
+        return Quantized(codes, scales, zeros.byte(), self, outer)
+
     def dequantize(self, weight: "Quantized") -> Tensor:
         groups = self.levels.decode(weight.codes).unflatten(-1, (weight.scales.shape[-1], -1))
-        values = groups.sub_(weight.zeros[..., None].float()) * weight.scales[..., None]
+        values = groups.sub_(weight.zeros[..., None]) * weight.scales[..., None]
         return (values if weight.offsets is None else values + weight.offsets[..., None]).flatten(-2)
 
     def blank(self, outputs: int, inputs: int, device: torch.device | None = None) -> "Quantized":
         """A weight with the right shapes and no meaning."""
         codes = torch.zeros(outputs, inputs, dtype=torch.uint8, device=device)
         scales = torch.ones(outputs, inputs // self.group_width(inputs), device=device)
-        return Quantized(
-            codes,
-            scales,
-            scales.byte(),
-            self,
-            self.outer_scales(scales, scales.max()) if self.has_outer_scales else None,
-        )
+        outer = self.outer_scales(scales, scales.max()) if self.has_outer_scales else None
+        return self.quantized(codes, scales, scales, outer)
 
     def _tries(self, step: Tensor, search: bool) -> Tensor:
-        return step * _fractions(self.span, step.device) if search else step
+        return step * fractions(self.span, step.device) if search else step
 
 
 @dataclass(frozen=True)
@@ -156,9 +160,9 @@ def in_either_half(values: Tensor) -> Tensor:
 
 
 def storable(scales: Tensor) -> Tensor:
-    return in_either_half(scales.clamp(_SMALLEST_SCALE, _LARGEST_SCALE))
+    return in_either_half(scales.clamp(SMALLEST_SCALE, LARGEST_SCALE))
 
 
 @cache
-def _fractions(span: tuple[float, float, int], device: torch.device) -> Tensor:
+def fractions(span: tuple[float, float, int], device: torch.device) -> Tensor:
     return torch.linspace(*span)[:, None].to(device)

@@ -1,6 +1,7 @@
 """What a code stands for before it is scaled. Kernels get only `constants`, and are compiled for each length of it."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -8,13 +9,15 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class IntLevels:
-    """The whole numbers from 0 to `top`. A zero point is taken off them."""
+    """The whole numbers from 0 to `top`. A zero point, whole or not, is taken off them."""
 
     bits: int
+    unused: int = 0
+    """How many of the highest codes are left out."""
 
     @property
     def top(self) -> int:
-        return 2**self.bits - 1
+        return 2**self.bits - 1 - self.unused
 
     @property
     def largest(self) -> float:
@@ -46,10 +49,15 @@ class FloatLevels:
         return ((sizes / self.least_normal).clamp_min(1).view(torch.int32) >> 23) - 127
 
     def decode(self, codes: Tensor) -> Tensor:
-        every, steps = torch.arange(2 ** (self.bits - 1), device=codes.device), 2**self.mantissa
-        binade = (every // steps - 1).clamp_min(0)
-        sizes = (every - binade * steps) * 2.0**binade * (self.least_normal / steps)
-        return torch.cat([sizes, -sizes])[codes.int()]
+        return _values_of(self, codes.device)[codes.int()]
+
+
+@cache
+def _values_of(levels: FloatLevels, device: torch.device) -> Tensor:
+    every, steps = torch.arange(2 ** (levels.bits - 1), device=device), 2**levels.mantissa
+    binade = (every // steps - 1).clamp_min(0)
+    sizes = (every - binade * steps) * 2.0**binade * (levels.least_normal / steps)
+    return torch.cat([sizes, -sizes])
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ class TableLevels:
         return self.constants[-1]
 
     def decode(self, codes: Tensor) -> Tensor:
-        return torch.tensor(self.constants, device=codes.device)[codes.int()]
+        return torch.tensor(self.constants, dtype=torch.float32, device=codes.device)[codes.int()]
 
 
 Levels = IntLevels | FloatLevels | TableLevels

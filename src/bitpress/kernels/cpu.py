@@ -131,8 +131,8 @@ def _constants(levels: Levels) -> Constants:
 
 
 def _nearest_int(steps: Any, zero: Any, levels: Any) -> Any:
-    value = min(max(np.rint(steps), -zero), levels[0] - zero)
-    return value + zero, value
+    code = min(max(np.rint(steps + zero), np.float32(0)), levels[0])
+    return code, code - zero
 
 
 def _nearest_float(steps: Any, zero: Any, levels: Any) -> Any:

@@ -103,7 +103,7 @@ def _rint(values: tl.tensor) -> tl.tensor:
 def _nearest(steps: tl.tensor, zero: tl.tensor, levels: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The nearest code, and its value in steps. `KIND` is the number of constants at `levels`."""
     if KIND == 1:
-        code = tl.minimum(tl.maximum(_rint(steps) + zero, 0.0), tl.load(levels))
+        code = tl.minimum(tl.maximum(_rint(steps + zero), 0.0), tl.load(levels))
         value = code - zero
     elif KIND == 4:
         least_normal, per_binade = tl.load(levels), tl.load(levels + 1)

@@ -132,7 +132,7 @@ def nearest(values: Tensor, scale: Tensor, zero: Tensor, levels: Levels) -> tupl
     """The nearest codes, and the values that they stand for."""
     steps = values / scale
     if isinstance(levels, IntLevels):
-        codes = steps.round_().add_(zero).clamp_(0, levels.top)
+        codes = steps.add_(zero).round_().clamp_(0, levels.top)
         return codes, (codes - zero) * scale
     if isinstance(levels, FloatLevels):
         least_normal, per_binade, largest, sign = levels.constants

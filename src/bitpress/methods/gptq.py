@@ -109,7 +109,7 @@ def gptq(weight: Tensor, cholesky: HessianFactor, grid: Grid, outer: Tensor | No
 
     group_places = group_order.argsort(1)
     scales, zeros = (take_rows(torch.cat(part[::-1], 1), group_places) for part in zip(*chosen, strict=True))
-    return Quantized(take_rows(codes, cholesky.order.argsort(1)).mT, scales.mT, zeros.byte().mT, grid, outer)
+    return grid.quantized(take_rows(codes, cholesky.order.argsort(1)).mT, scales.mT, zeros.mT, outer)
 
 
 def _keep_diagonal(matrices: Tensor, diagonal: Tensor, where: Tensor) -> None:

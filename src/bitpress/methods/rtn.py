@@ -11,9 +11,9 @@ def outer_scales_of(weight: Tensor, grid: Grid, tensor_amax: Tensor | None = Non
     """`weight` is `[..., out, in]`. `tensor_amax [...]` is the largest magnitude in each matrix and its siblings."""
     if not grid.has_outer_scales:
         return None
-    low, high = kernels_for(weight.device).extremes(weight.flatten(0, -2), grid.group_width(weight.shape[-1]))
-    amax = torch.maximum(high, -low).unflatten(0, weight.shape[:-1])
-    return grid.outer_scales(amax, (amax.amax((-2, -1)) if tensor_amax is None else tensor_amax)[..., None, None])
+    sides = kernels_for(weight.device).extremes(weight.flatten(0, -2), grid.group_width(weight.shape[-1]))
+    low, high = (side.unflatten(0, weight.shape[:-1]) for side in sides)
+    return grid.outer_scales_between(low, high, tensor_amax)
 
 
 def rtn(weight: Tensor, grid: Grid, outer: Tensor | None = None, importance: Tensor | None = None) -> Quantized:
@@ -35,7 +35,13 @@ def rtn(weight: Tensor, grid: Grid, outer: Tensor | None = None, importance: Ten
         scales, zeros = (part.gather(1, best).view(batch, -1, outputs).mT for part in tried)
 
     codes = kernels.encode(rows, scales.flatten(0, 1), zeros.flatten(0, 1), grid.levels)
-    return Quantized(codes.view(weight.shape), scales, zeros.byte(), grid, outer)
+    return grid.quantized(codes.view(weight.shape), scales, zeros, outer)
+
+
+def searched(weight: Tensor, grid: Grid) -> Quantized:
+    """One matrix, with the scales that leave the least error in the weights themselves."""
+    importance = weight.new_ones(1, weight.shape[1], dtype=torch.float32)
+    return rtn(weight[None], grid, outer_scales_of(weight[None], grid), importance)[0]
 
 
 def rounded(values: Tensor, grid: Grid, tensor_amax: Tensor | None = None, importance: Tensor | None = None) -> Tensor:
