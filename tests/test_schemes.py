@@ -29,7 +29,8 @@ ROWS = token_rows().index_fill(1, torch.tensor(0), 1)  # with a BOS, so that no 
 
 
 def test_the_pairs_are_all_there_are():
-    held = {(name, scheme) for name, format in FORMATS.items() for scheme in format.holds}
+    """GGUF and MLX have tests of their own."""
+    held = {(name, scheme) for name, format in FORMATS.items() for scheme in format.holds if not format.quantizes_ends}
     assert {(options["format"], family(options["scheme"])) for options in PAIRS} == held
 
 

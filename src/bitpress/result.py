@@ -143,7 +143,7 @@ class Result(Outcome):
     """The layers that an earlier, interrupted run had finished."""
 
     def serving(self, model: str) -> str:
-        return shlex.join(model if word == "MODEL" else word for word in self.server)
+        return shlex.join(model + word[5:] if word.partition("/")[0] == "MODEL" else word for word in self.server)
 
     def loading(self, model: str) -> str:
         """A Python expression that gives the model."""

@@ -31,5 +31,12 @@ def against_source(own: Any, source: Any, path: str = "") -> Iterator[Finding]:
         found, wanted = vars(own).get(name), vars(source).get(name)
         if hasattr(found, "model_type") and hasattr(wanted, "model_type"):
             yield from against_source(found, wanted, f"{path}{name}.")
-        elif found != wanted:
+        elif _plain(found) != _plain(wanted):
             yield Finding("config.json", f"has {path}{name} {found}, but the source has {wanted}.")
+
+
+def _plain(value: Any) -> Any:
+    """Rotary settings may name their kind twice, in the old spelling too."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _plain(own) for key, own in value.items() if (key, own) != ("type", value.get("rope_type"))}

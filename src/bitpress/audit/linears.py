@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..config.schemes import Scheme
 from ..formats.reader import QuantizedCheckpoint
-from ..grids import CodebookGrid, IntGrid, Quantized
+from ..grids import CodebookGrid, IntGrid, OffsetGrid, Quantized
 from ..result import Finding
 
 OFF_CENTRE = 0.6  # steps; weights have a mean near zero, and a wrong convention moves it by a whole step
@@ -92,13 +92,13 @@ def bad_numbers(name: str, scheme: Scheme, weight: Quantized, parts: Mapping[str
         return
     grid, scaling = scheme.grid, [part for part in parts if "scale" in part or "absmax" in part]
     own = max(scaling, key=lambda part: (parts[part].numel(), "input" not in part))
-    may_mirror = isinstance(grid, CodebookGrid) or (isinstance(grid, IntGrid) and grid.height == 1)
+    may_mirror = isinstance(grid, CodebookGrid | OffsetGrid) or (isinstance(grid, IntGrid) and grid.height == 1)
     for part in (part for part in scaling if part in floats):
         if part == own and (floats[part] < 0).any() and not (may_mirror and scheme.activations is None):
             yield Finding(f"{name}.{part}", "holds a negative scale, which this scheme's kernels misread.")
         elif part != own and part != "weight.nested_absmax" and (floats[part] <= 0).any():
             yield Finding(f"{name}.{part}", "holds a scale that is zero or negative.")
-    if isinstance(grid, CodebookGrid):
+    if isinstance(grid, CodebookGrid | OffsetGrid):
         return
 
     def steps(rows: Tensor | slice) -> Tensor:

@@ -54,7 +54,7 @@ def against_model(stored: QuantizedCheckpoint, model: Decoded, source: Stored | 
                 yield Finding(name, "is quantized, but the config says that it is not.")
         elif f"{name}.weight" in stored.specs and stored.specs[f"{name}.weight"].dtype.itemsize == 1:
             yield Finding(f"{name}.{format.marker}", "is missing.")
-        elif all(declared) and name not in excused_floats:
+        elif all(declared) and name not in excused_floats and not format.takes_any_mix:
             yield Finding(name, "is in floating point, but the config says that it is quantized.")
     for name, own in model.stored_as.items():
         wanted, found = lazy.source.specs.get(name), stored.specs.get(own)
@@ -87,9 +87,22 @@ def unquantized(stored: QuantizedCheckpoint) -> Iterator[Finding]:
 
 
 def among_linears(stored: QuantizedCheckpoint, seen: Mapping[str, Summary]) -> Iterator[Finding]:
+    if not stored.format.takes_any_mix:
+        yield from _among_siblings(stored, seen)
+    sizes: dict[str, list[float]] = {}
+    for name, own in seen.items():
+        sizes.setdefault(_role(name), []).append(own.size)
+    usual = {role: median_low(found) for role, found in sizes.items()}
+    for name, own in seen.items():
+        if own.size > STRAY_SIZE * usual[_role(name)] > 0:
+            yield Finding(
+                f"{name}.{stored.format.marker}", f"makes weights over {STRAY_SIZE} times those of other layers."
+            )
+
+
+def _among_siblings(stored: QuantizedCheckpoint, seen: Mapping[str, Summary]) -> Iterator[Finding]:
     fused: dict[str, str] = {}
     matrices: dict[str, str] = {}
-    sizes: dict[str, list[float]] = {}
     for name, own in seen.items():
         first = fused.setdefault(fused_name(name), name)
         if len({(one.scheme.name, one.scheme.grid.group_size) for one in (own, seen[first])}) > 1:
@@ -100,16 +113,9 @@ def among_linears(stored: QuantizedCheckpoint, seen: Mapping[str, Summary]) -> I
                 yield Finding(
                     name, f"has another {what} than its sibling {first.rpartition('.')[2]}; engines keep one."
                 )
-        sizes.setdefault(_role(name), []).append(own.size)
     for name in stored.left():
         if fused_name(name) in fused:
             yield Finding(name, "is in floating point, but engines fuse it with siblings that are quantized.")
-    usual = {role: median_low(found) for role, found in sizes.items()}
-    for name, own in seen.items():
-        if own.size > STRAY_SIZE * usual[_role(name)] > 0:
-            yield Finding(
-                f"{name}.{stored.format.marker}", f"makes weights over {STRAY_SIZE} times those of other layers."
-            )
 
 
 def against_embeddings(stored: QuantizedCheckpoint, model: Decoded, seen: Mapping[str, Summary]) -> Iterator[Finding]:

@@ -44,7 +44,7 @@ def conversion_card(source: Location, result: Converted) -> str:
 
 
 def _card(source: Location, format: str, parts: list[str], caution: str) -> str:
-    metadata, body = _source_card(source)
+    metadata, body = source_card(source)
     # Scores and lineage were the source's, and are not true of this model.
     for key in ("model-index", "base_model", "base_model_relation"):
         metadata.pop(key, None)
@@ -72,6 +72,9 @@ def _usage(result: Result) -> list[str]:
     loading = result.loading(_HERE)
     python = f"```python\nimport {loading.partition('.')[0]}\n\nmodel = {loading}\n```"
     served = [f"```sh\n{result.serving(_HERE)}\n```"] if result.server else []
+    if result.format == "gguf":
+        ollama = [] if "ollama" in result.server else ["```sh\nollama create NAME -f Modelfile\n```"]
+        return ["To use it, from this folder:", *served, *ollama, python]
     return [f"To use it, from this folder or with its hub id in place of `{_HERE}`:", python, *served]
 
 
@@ -81,7 +84,7 @@ def _engines(engines: Mapping[str, str | None]) -> str:
     return "\n".join([*lines, "- `bitpress.load` gives it as a transformers model."])
 
 
-def _source_card(source: Location) -> tuple[dict[str, Any], str]:
+def source_card(source: Location) -> tuple[dict[str, Any], str]:
     cards = sorted(x for x in source.folder.iterdir() if x.name.lower() == "readme.md" and belongs(source, x.name))
     text = cards[0].read_text(encoding="utf-8-sig", errors="replace") if cards else ""
     found = _FRONT_MATTER.match(text)

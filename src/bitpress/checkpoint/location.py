@@ -30,7 +30,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from ..config.options import StrPath, expanded, public_name
-from ..errors import BitpressError, OptionError, gist
+from ..errors import BitpressError, OptionError, gist, listing
 from .leftovers import other_kind
 
 # In the order that transformers prefers them.
@@ -41,6 +41,7 @@ OTHER_WEIGHTS = (
     *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data*", "*.onnx.data", "*.tflite", "*.pb", "*.npz", "*.npy"),
     *("*.gguf", "*.ggml", "*.mlmodel", "*.nemo", "*.keras", "*.engine", "*.pyc"),
 )
+_NO_FIRST_FILE = re.compile(r"mmproj|imatrix|-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
 class NoWeights(BitpressError):
@@ -146,6 +147,22 @@ def locate(model: StrPath, revision: str | None) -> Location:
             raise
         folder = Path(config).parent
     return Location(folder, name, commit=folder.name)
+
+
+def locate_gguf(model: StrPath, revision: str | None) -> Path | None:
+    """The first file of a GGUF model, if `model` is one's file, its folder, or `owner/repo/file.gguf` on the hub."""
+    path, name = expanded(model), os.fspath(model)
+    if not path.exists() and (on_hub := re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+\.gguf)", name)):
+        parts = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-*\1", on_hub[2])
+        return _snapshot(on_hub[1], revision, allow_patterns=[parts], tqdm_class=_reporting(lambda _: None)) / on_hub[2]
+    files = [path] if path.suffix == ".gguf" and not path.is_dir() else []
+    if path.is_dir() and not (path / "config.json").exists():
+        files = [file for file in sorted(path.glob("*.gguf")) if not _NO_FIRST_FILE.search(file.name)]
+    if files[1:]:
+        raise BitpressError(f"{model} holds several models ({listing((x.name for x in files), 3)}). Give one's file.")
+    if files and revision is not None:
+        raise OptionError(f"--revision is for hub models, but {model} is here.")
+    return files[0] if files else None
 
 
 def module_folders(folder: Path) -> list[str]:

@@ -104,7 +104,10 @@ class Output:
         if card is not None:
             (self.staging / "README.md").write_text(card, "utf-8", "replace")
         paths = {name: self.staging / name for name in files_in(self.staging) if name != MANIFEST}
-        sizes = {name: path.stat().st_size if path.suffix == ".safetensors" else None for name, path in paths.items()}
+        sizes = {
+            name: path.stat().st_size if path.suffix in (".safetensors", ".gguf") else None
+            for name, path in paths.items()
+        }
         write_json(self.staging / MANIFEST, {"version": FORMAT_VERSION, **manifest, "files": sizes})
         for name in [*sizes, MANIFEST]:
             with (self.staging / name).open("r+b") as file:
@@ -125,12 +128,12 @@ class Output:
         """Move `ready` into place. Any step can be repeated."""
         if (self._ready / MANIFEST).exists():
             earlier = set(files_in(self.folder)).intersection((self._manifest() or {}).get("files", ()))
-            for name in sorted(earlier, key=lambda name: name != "config.json"):
+            for name in sorted(earlier, key=lambda name: not _makes_loadable(name)):
                 (self.folder / name).unlink()
                 with suppress(OSError):
                     os.removedirs((self.folder / name).parent)  # stops at OUT, which is never empty here
             (self._ready / MANIFEST).replace(self.folder / MANIFEST)
-        for name in sorted(files_in(self._ready), key=lambda name: name == "config.json"):
+        for name in sorted(files_in(self._ready), key=_makes_loadable):
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self._ready / name).replace(self.folder / name)
         shutil.rmtree(self._ready)
@@ -204,6 +207,10 @@ def check_parent(folder: Path, outputs: Sequence[Path]) -> None:
         raise BitpressError(
             f"{folder} holds {listing(foreign, 3)}, and is to hold a folder for each scheme. Choose a new or empty one."
         )
+
+
+def _makes_loadable(name: str) -> bool:
+    return name == "config.json" or name.endswith(".gguf")
 
 
 def _remove_lock(path: Path) -> None:

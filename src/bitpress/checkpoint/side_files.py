@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from .location import OTHER_WEIGHTS, Location, files_in, module_folders
 
-# What loaders look for, in lower case, and the model's terms. Paths are from the top of the folder.
+# What loaders look for, in lower case. Paths are from the top of the folder.
 _NEEDED = """
     tokenizer.json tokenizer_config.json tokenizer.model tokenizer.model.v* special_tokens_map.json added_tokens.json
     vocab.json vocab.txt merges.txt tekken.json *.tiktoken tiktoken.model spiece.model sentencepiece*.model *.spm
     bpe.codes emoji.json chat_template.jinja chat_template.json additional_chat_templates/*.jinja
     generation_config.json *processor_config.json modules.json config_sentence_transformers.json sentence_*_config.json
     modeling_*.py modular_*.py configuration_*.py tokenization_*.py *processing_*.py
-    feature_extraction_*.py *_parser.py
-    licen[cs]e* *[_.-]licen[cs]e *[_.-]licen[cs]e.* copying* notice* *use[_-]policy* .gitattributes
+    feature_extraction_*.py *_parser.py .gitattributes
 """.split()
+_TERMS = "licen[cs]e* *[_.-]licen[cs]e *[_.-]licen[cs]e.* copying* notice* *use[_-]policy*".split()
 # What a run writes anew, or what describes other weights.
 _REPLACED = """
     config.json readme.md *.index.json quantize_config.json quantization_config.json *quant_config.json recipe.yaml
@@ -32,6 +32,11 @@ class SideFiles(NamedTuple):
     others: list[str]
     """Files that are not copied, other than weights and what a run writes anew."""
 
+    def for_one_file(self) -> "SideFiles":
+        """A model that has its config and tokenizer inside it needs only its terms, and the pictures on its card."""
+        kept = [name for name in self.needed if _matches(name, _TERMS) or name.lower().endswith(_PICTURES)]
+        return self._replace(needed=kept)
+
 
 def side_files(location: Location, private: Collection[Path] = ()) -> SideFiles:
     """`private` files, resolved, stay behind whatever their names."""
@@ -42,7 +47,7 @@ def side_files(location: Location, private: Collection[Path] = ()) -> SideFiles:
     names += modules
     public = (name for name in names if not any((folder / name).resolve().is_relative_to(one) for one in private))
     able = {name for name in public if belongs(location, name)}
-    needed = {name for name in able if _matches(name, _NEEDED) or name in modules}
+    needed = {name for name in able if _matches(name, [*_NEEDED, *_TERMS]) or name in modules}
     unread = [*needed, "config.json", *(path.name for path in folder.iterdir() if path.name.lower() == "readme.md")]
     while unread:
         found = able.intersection(_named_in(folder, unread.pop())) - needed

@@ -45,7 +45,9 @@ app = typer.Typer(
 
 
 Out = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")]
-Checkpoint = Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A quantized model: a hub id or a folder.")]
+Checkpoint = Annotated[
+    str, typer.Argument(metavar="CHECKPOINT", help="A quantized model: a hub id, a folder or a GGUF file.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each result as one line of JSON.")]
 Command = Callable[..., None]
 

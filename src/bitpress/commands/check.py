@@ -1,22 +1,20 @@
 """`bitpress.check`: audits a quantized checkpoint from any tool, on the CPU."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ..audit import config, distance, files, linears, tokenizer, whole
 from ..audit.linears import Summary
-from ..calibration.held_out import HeldOut, from_reserve, random_rows
-from ..calibration.messages import BadRow
-from ..calibration.tokens import Encoder, NoTokenizer
-from ..checkpoint.location import locate
+from ..audit.rows import audit_rows
+from ..calibration.tokens import Encoder
+from ..checkpoint.location import locate, locate_gguf
 from ..checkpoint.source import Source
 from ..config.options import CHECK_OPTIONS, Options, StrPath
 from ..errors import BitpressError, OptionError, gist, listing
 from ..evaluation.decoded import Decoded
 from ..formats.reader import MALFORMED, QuantizedCheckpoint, Unsupported
-from ..model.lazy import LazyModel, open_model
+from ..model.lazy import open_model
 from ..model.merged import open_source
 from ..planning import engines
 from ..planning.plan import describe
@@ -24,8 +22,6 @@ from ..result import NOT_CHECKED, Audit, Finding
 from ..runtime.devices import CPU
 from ..runtime.progress import Progress
 from . import only, running
-
-ROWS, LENGTH = 2, 192  # that each block's outputs are compared on
 
 
 def check(checkpoint: StrPath, *, source: StrPath | None = None, **options: Any) -> Audit:
@@ -38,9 +34,16 @@ def check(checkpoint: StrPath, *, source: StrPath | None = None, **options: Any)
         raise OptionError("--base is for a --source that is an adapter. Name that too.")
     with running(chosen, "the hub's cache") as progress:
         progress.phase("Reading the checkpoint")
-        location, original = locate(checkpoint, chosen.revision), None
+        path, original = locate_gguf(checkpoint, chosen.revision), None
+        if chosen.gguf_template and not (path and source):
+            raise OptionError("--gguf-template is for a checkpoint in GGUF, and needs its --source too.")
         if source is not None:
             original = open_source(locate(source, None), chosen.base, chosen.trust_remote_code, progress)
+        if path:
+            from .gguf import check_gguf
+
+            return check_gguf(path, original, chosen, progress)
+        location = locate(checkpoint, chosen.revision)
         origin = original.location if original else None
         faults = list(files.lost_files(location, origin))
         notes = []
@@ -100,7 +103,7 @@ def _audit(
     else:
         beside = Decoded.of(original, stored, CPU)
         beside.require_all(stored.location.name)
-        faults += distance.far_from_source(stored, beside, seen, _rows(original, options, progress), progress)
+        faults += distance.far_from_source(stored, beside, seen, audit_rows(original, options, progress), progress)
     return faults
 
 
@@ -149,11 +152,3 @@ def _support(
         act_order=any(one.act_order for one in seen.values()),
     )
     return engines.support(serving.engine, stored.format.name, contents, serving)
-
-
-def _rows(lazy: LazyModel, options: Options, progress: Progress) -> HeldOut:
-    encoder = Encoder.of(lazy, options, progress)
-    length = min(LENGTH, encoder.length)
-    with suppress(NoTokenizer, BadRow):
-        return from_reserve(encoder, length, ROWS * length)
-    return HeldOut(random_rows(range(lazy.vocabulary), length, ROWS), "random tokens")

@@ -148,6 +148,8 @@ def _survey(source: QuantizedCheckpoint, target: Format, progress: Progress) -> 
             raise BitpressError(
                 f"{name} has groups that are scattered by act-order (desc_act), which cannot be repacked."
             )
+        if weight.offsets is not None:
+            raise BitpressError(f"{name} has free offsets, which only its own format holds. Quantize the source anew.")
         floats = (x for x in (weight.scales, weight.input_scale) if x is not None)
         narrow &= all(torch.equal(x.to(source.dtype).float(), x) for x in floats)
         if isinstance(grid := weight.grid, IntGrid):

@@ -12,7 +12,7 @@ from ..calibration import prepare
 from ..calibration.held_out import MOST_TOKENS, HeldOut, from_reserve, wikitext
 from ..calibration.sources import find_sources, wikitext_test
 from ..calibration.tokens import Encoder
-from ..checkpoint.location import locate
+from ..checkpoint.location import locate, locate_gguf
 from ..config.options import EVAL_OPTIONS, Options, StrPath
 from ..errors import BitpressError, OptionError
 from ..evaluation.comparison import Comparison, Scores
@@ -40,6 +40,8 @@ def evaluate(
         raise OptionError(f"--protocol is {protocol!r}; the only one is wikitext.")
     with running(chosen, "TMPDIR") as progress:
         device = devices.choose(chosen.device)
+        if chosen.gguf_template and not any(locate_gguf(name, None) for name in checkpoints):
+            raise OptionError("--gguf-template is for a checkpoint in GGUF. Leave it out.")
         progress.phase("Reading the models")
         original = open_source(locate(source, chosen.revision), chosen.base, chosen.trust_remote_code, progress)
         lazy = open_model(original, chosen, device)
@@ -57,6 +59,10 @@ def evaluate(
 
 def _open(name: StrPath, original: LazyModel, options: Options, device: torch.device, progress: Progress) -> Decoded:
     """Builds the checkpoint as an engine would: from its own config, and with its own embeddings and head."""
+    if path := locate_gguf(name, None):
+        from .gguf import open_beside
+
+        return open_beside(path, original, options, device, progress)
     location = locate(name, None)
     quantized = QuantizedCheckpoint(location) if is_quantized(location) else None
     store = quantized or open_source(location, None, options.trust_remote_code, progress)

@@ -13,7 +13,7 @@ from ..checkpoint.location import Location, NoWeights, locate
 from ..checkpoint.source import Source
 from ..config.options import Options, StrPath, parse_size
 from ..distributed.ranks import Ranks
-from ..errors import OptionError
+from ..errors import BitpressError, OptionError
 from ..model.config_only import ConfigOnlySource
 from ..model.merged import open_source
 from ..pipeline.trial import run_trial
@@ -23,6 +23,7 @@ from ..planning.costs.memory import GPU_SHARE, Budget, Caps, CapTooLow, budget_f
 from ..planning.costs.rates import data_sheet_rates, measure_rates
 from ..planning.costs.timing import Timing, seconds_in_all
 from ..planning.costs.workload import Workload
+from ..planning.plan import Plan
 from ..planning.planner import Planner
 from ..planning.unused import check_options
 from ..result import Forecast
@@ -70,6 +71,7 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
             if trial:
                 raise
             budget, obstacles = refusal.budget, [str(refusal)]
+        obstacles += _without_vocabulary(plans)
         passes = [Timing(work, measure_rates(device, RATE_SECONDS).among(ranks), budget) for work in workloads]
         seconds, tried = seconds_in_all(passes), None
         if trial:
@@ -107,6 +109,16 @@ def _source(location: Location, options: Options, progress: Progress) -> Source:
         "There is only a config, so tensors that the model does not load, such as MTP heads, are not counted."
     )
     return ConfigOnlySource(location, options.trust_remote_code)
+
+
+def _without_vocabulary(plans: list[Plan]) -> list[str]:
+    """Why a GGUF file could not be given its tokenizer. The rest of a forecast holds without one."""
+    try:
+        for blueprint in filter(None, (one.blueprint for one in plans)):
+            blueprint.vocabulary()
+    except BitpressError as error:
+        return [str(error)]
+    return []
 
 
 def _calibration(

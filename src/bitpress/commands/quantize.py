@@ -167,7 +167,8 @@ class _Run:
                 output.check_room(needed)
             for output, container in containers.items():
                 output.begin(records[output] | {"rung": budget.level}, container, options.overwrite)
-                output.copy_files(source.location.folder, files, progress.note)
+                own = files.for_one_file() if plans[output].blueprint else files
+                output.copy_files(source.location.folder, own, progress.note)
         ranks.barrier()
         if not all(container.exists() for container in containers.values()):
             raise BitpressError("It does not see the first rank's OUT. Put that on storage which all ranks share.")

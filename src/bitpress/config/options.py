@@ -26,17 +26,17 @@ else:
     FormatName = Literal[FORMAT_NAMES]
 FloatName = Literal["auto", "bfloat16", "float16", "float32"]
 LogLevel = Literal["debug", "info", "warning", "error"]
-EngineName = Literal["vllm", "sglang", "tensorrt-llm", "transformers", "vllm-mlu"]
+EngineName = Literal["vllm", "sglang", "tensorrt-llm", "transformers", "vllm-mlu", "llama.cpp", "ollama", "mlx"]
 ProgressStyle = Literal["auto", "json"]
 
 # What the other commands take of `Options`.
 _EVERYWHERE = ("revision", "progress", "log_level")
 CONVERT_OPTIONS = ("max_shard_size", "overwrite", "trust_remote_code", *_EVERYWHERE)
-CHECK_OPTIONS = ("engine", "gpu", "tp", "ep", "base", "trust_remote_code", *_EVERYWHERE)
+CHECK_OPTIONS = ("engine", "gpu", "tp", "ep", "base", "gguf_template", "trust_remote_code", *_EVERYWHERE)
 LOAD_OPTIONS = ("device", "dtype", "trust_remote_code", *_EVERYWHERE)
 EVAL_OPTIONS = (
     *("data", "data_field", "data_lines", "no_special_tokens", "samples", "seq_len", "seed", "tokenizer", "max_kl"),
-    *("device", "dtype", "max_memory", "max_gpu_memory", "base", "trust_remote_code", *_EVERYWHERE),
+    *("device", "dtype", "max_memory", "max_gpu_memory", "base", "gguf_template", "trust_remote_code", *_EVERYWHERE),
 )
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
@@ -64,7 +64,7 @@ class Options:
     scheme: str | Sequence[str] = _option(
         "w4a16",
         "Scheme",
-        f"One of {', '.join(SCHEMES)}. Default: w4a16. "
+        f"One of {', '.join(SCHEMES)}. Default: w4a16, or for GGUF q4_k_m. "
         "Several share one calibration, and get a folder each inside OUT.",
         metavar="NAME",
         flag_type=list[str],
@@ -114,6 +114,13 @@ class Options:
     )
     per_expert_smoothing: bool = _option(False, "Scheme", "Give each expert its own smoothing factors.")
     mlu_qzeros: bool = _option(False, "Scheme", "Add the all-zero qzeros that some readers of --format mlu want.")
+    gguf_template: StrPath | None = _option(
+        None,
+        "Scheme",
+        "A 16-bit GGUF file of this model from llama.cpp's converter, for an architecture that bitpress does not know.",
+        metavar="FILE",
+        flag_type=str,
+    )
     beam: int = _option(16, "Scheme", "AQLM: partial sums kept while codes are searched.", metavar="N", least=1)
     tolerance: float = _option(
         0.02, "Scheme", "AQLM: stop once a pass takes less than this share off the error.", metavar="T", least=0
@@ -203,7 +210,9 @@ class Options:
     max_gpu_memory: str | int | None = _option(
         None, "Run", "A cap on each GPU's memory. Default: 90% of it.", metavar="SIZE", flag_type=str, recipe=False
     )
-    max_shard_size: str | int = _option("5GB", "Run", "The largest weight file.", metavar="SIZE", flag_type=str)
+    max_shard_size: str | int = _option(
+        "5GB", "Run", "The largest weight file. Default: 5GB, or for GGUF 50GB.", metavar="SIZE", flag_type=str
+    )
     revision: str | None = _option(None, "Run", "A branch, tag or commit of a hub model.", metavar="R")
     base: StrPath | None = _option(
         None,
@@ -277,8 +286,8 @@ class Options:
     def settings(self) -> dict[str, Any]:
         """The options that shape the output, as JSON values."""
         chosen = {option.name: getattr(self, option.name) for option in fields(self) if option.metadata["recipe"]}
-        tokenizer = None if self.tokenizer is None else public_name(self.tokenizer)
-        return chosen | {"skip": list(self.skip), "only": list(self.only), "tokenizer": tokenizer}
+        paths = {name: public_name(chosen[name]) for name in ("tokenizer", "gguf_template") if chosen[name] is not None}
+        return chosen | {"skip": list(self.skip), "only": list(self.only)} | paths
 
 
 def flag(name: str) -> str:

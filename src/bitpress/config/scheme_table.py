@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 GridName = tuple[str, int, int | None, int]
-"""A class in `grids`, its group size, its bits if it takes any, and its height. -1 is the whole side."""
+"""A class in `grids` or a type of llama.cpp, its group size, any bits, and its height. -1 is the whole side."""
 
 
 class Row(NamedTuple):
@@ -38,10 +38,17 @@ _INT8, _INT8_TENSOR = _grid("IntGrid", bits=8), _grid("IntGrid", bits=8, height=
 _INT4, _FP8_SCALED = _grid("IntGrid", 128, 4), _grid("Fp8ScaledIntGrid", 128, 4)
 _NVFP4, _MXFP4 = _grid("Nvfp4Grid", 16), _grid("Mxfp4Grid", 32)
 
+# llama.cpp's labels, each with the type of most of its matrices.
+GGUF_LABELS = {
+    **{"q8_0": "Q8_0", "q6_k": "Q6_K", "q5_k_m": "Q5_K", "q5_k_s": "Q5_K", "q4_k_m": "Q4_K", "q4_k_s": "Q4_K"},
+    **{"q4_0": "Q4_0", "iq4_nl": "IQ4_NL", "iq4_xs": "IQ4_XS", "q3_k_m": "Q3_K", "q2_k": "Q2_K"},
+}
+
 SCHEMES = {
     "w2a16": Row(_grid("IntGrid", 128, 2), _INTEGER),
     "w3a16": Row(_grid("IntGrid", 128, 3), _INTEGER, smoothing="awq"),
     "w4a16": Row(_INT4, _INTEGER, smoothing="awq"),
+    "w6a16": Row(_grid("IntGrid", 128, 6), _INTEGER),
     "w8a16": Row(_grid("IntGrid", 128, 8), _INTEGER),
     "w8a8": Row(_INT8, _EIGHT, "gptq", "smoothquant", _INT8, _INT8_TENSOR, weight_only=False),
     "w4a8": Row(_INT4, (*_EIGHT, "group_size"), "gptq", "awq", _FP8, _FP8_TENSOR, False, with_fp8_scales=_FP8_SCALED),
@@ -51,6 +58,10 @@ SCHEMES = {
     "mxfp4": Row(_MXFP4, smoothing="smoothquant", dynamic=_MXFP4, group_sizes=(32,)),
     "nf4": Row(_grid("Nf4Grid", 64), method="rtn", group_sizes=(64,)),  # mostly for training, so it asks for no data
     "aqlm-KxB": Row(_grid("CodebookGrid", 8), (), "aqlm", group_sizes=(8, 16)),
+    **{
+        label: Row(_grid(kind), group_sizes=(16 if kind in ("Q2_K", "Q3_K", "Q6_K") else 32,))
+        for label, kind in GGUF_LABELS.items()
+    },
 }
 CODEBOOKS = re.compile(r"aqlm-(?P<books>[1-8])x(?P<bits>[2-9]|1[0-6])")
 

@@ -7,7 +7,7 @@ import torch
 
 from .. import grids
 from ..errors import OptionError
-from ..grids import WHOLE, CodebookGrid, Grid, IntGrid
+from ..grids import GGML_TYPES, WHOLE, BlockGrid, CodebookGrid, Grid, IntGrid
 from .scheme_table import CODEBOOKS, SCHEMES, GridName, Row, family
 
 
@@ -48,6 +48,8 @@ class Scheme:
     @property
     def tunable(self) -> bool:
         """Whether fine-tuning pays."""
+        if isinstance(self.grid, BlockGrid):  # whose scales and offsets are not free to move
+            return False
         return self.method == "aqlm" or (self.uses_gptq and self.grid.levels.bits == 2)
 
     @property
@@ -159,4 +161,6 @@ def _activation_choices(row: Row) -> dict[str, Grid | None]:
 
 def _build(name: GridName, **changes: Any) -> Grid:
     kind, size, bits, height = name
+    if kind in GGML_TYPES:
+        return GGML_TYPES[kind]
     return getattr(grids, kind)(**{"group_size": size, "height": height} | ({"bits": bits} if bits else {}) | changes)

@@ -15,6 +15,7 @@ from ..grids import Quantized
 from ..model.architecture import Architecture
 from ..model.siblings import expert_number, fused_name, is_expert, kind_of, matrix_name
 from .containers.safetensors import Safetensors
+from .pieces import View
 
 Json = dict[str, Any]
 Parts = Mapping[str, Tensor]
@@ -112,6 +113,12 @@ class Format:
     scale_dtypes: ClassVar[tuple[torch.dtype | None, ...]] = (None, torch.bfloat16, torch.float16, torch.float32)
     """The first is the default. None stands for the model's type."""
     mixes_schemes: ClassVar[bool] = False
+    takes_any_mix: ClassVar[bool] = False
+    """Whether its engines take each matrix as it is stored, whatever its siblings are."""
+    quantizes_ends: ClassVar[bool] = False
+    """Whether the embeddings and the head are quantized too."""
+    largest_group: ClassVar[int] = 128
+    """The largest group size to choose, where the user gave none."""
     skips: ClassVar[bool] = True
     """Whether its config can list linears that are left in floating point."""
     lists_head: ClassVar[bool] = False
@@ -132,6 +139,10 @@ class Format:
     def defaults(self, scheme: str) -> Json:
         """Options that differ from the scheme's own defaults."""
         return {}
+
+    def adapted(self, scheme: Scheme) -> Scheme:
+        """The scheme with the format's own grid, if it has one."""
+        return scheme
 
     def for_dense(self) -> str | None:
         """The scheme of all linears but the routed experts, if the format dictates it."""
@@ -175,8 +186,16 @@ class Format:
         """The `quantization_config`."""
         raise NotImplementedError
 
+    def revised(self, config: Json, contents: Contents) -> Json:
+        """The whole config.json, with whatever else its engines need there."""
+        return config
+
     def files(self, contents: Contents, summaries: Mapping[str, Any]) -> dict[str, Json]:
         """Side files, by name."""
+        return {}
+
+    def views(self, specs: Mapping[str, Spec], config: Json) -> dict[str, View]:
+        """The model's tensors that are stored under other names."""
         return {}
 
     def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:

@@ -17,6 +17,7 @@ from ..errors import BitpressError, gist, listing
 from ..grids import Quantized
 from . import FORMATS
 from .base import Json, Unreadable
+from .pieces import View
 
 _EMBEDDINGS = ("embed_tokens", "wte", "wpe", "embeddings", "embedding", "embed_in")
 _AUTO_ROUND = {
@@ -91,9 +92,30 @@ class QuantizedCheckpoint(Stored, QuantizedTensors):
                 "To quantize a model, use `bitpress quantize`."
             )
         Stored.__init__(self, location)
-        QuantizedTensors.__init__(self, _quantization_config(location))
+        quantization = _quantization_config(location)
+        self._views = FORMATS[_format_name(quantization) or ""]().views(self.specs, self.config)
+        viewed = {name: self._spec_of(view) for name, view in self._views.items()}
+        hidden = {name for view in self._views.values() for name in view.stored}
+        self.specs = {name: spec for name, spec in self.specs.items() if name not in hidden} | viewed
+        QuantizedTensors.__init__(self, quantization)
         if not self.linears:
             raise Unsupported(f"{location.name} holds no linear in the {self.format.name} format.")
+
+    def read(self, names: Iterable[str], mapped: bool = False) -> dict[str, Tensor]:
+        views = {name: self._views.get(name) for name in names}
+        tensors = super().read((name for name, view in views.items() if view is None), mapped)
+        stored = super().read({part for view in views.values() if view for part in view.stored}, mapped=True)
+        for name, view in views.items():
+            if view:
+                parts = [stored[part] if view.member is None else stored[part][view.member] for part in view.stored]
+                tensors[name] = torch.cat(parts)
+        return tensors
+
+    def _spec_of(self, view: View) -> Spec:
+        if lost := [name for name in view.stored if name not in self.specs]:
+            raise BitpressError(f"{self.location.name} lacks {listing(lost)}. Download it again.")
+        (height, *rest), dtype = self.specs[view.stored[0]]
+        return Spec((height * len(view.stored), *rest) if view.member is None else tuple(rest), dtype)
 
     def left(self) -> list[str]:
         """The linears in floating point. A head that is tied to the embeddings has no tensor, but is one of them."""
@@ -126,6 +148,8 @@ def _format_name(quantization: Json) -> str | None:
 def _quantization_config(location: Location) -> Json:
     """Older tools leave config.json as it was, and write a file beside it."""
     folder, config = location.folder, read_json(location.folder / "config.json")
+    if isinstance(of_mlx := config.get("quantization"), dict) and "group_size" in of_mlx:
+        return of_mlx | {"quant_method": "mlx"}
     if found := quantization_in(config):
         if not isinstance(found, dict):
             raise BitpressError(f"quantization_config in {folder / 'config.json'} is no JSON object. Restore it.")

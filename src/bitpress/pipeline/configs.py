@@ -26,7 +26,9 @@ def write_configs(
     dtype = str(contents.dtype).removeprefix("torch.")
 
     def revised(config: dict[str, Any]) -> dict[str, Any]:
-        kept = {key: value for key, value in config.items() if key not in ("quantization_config", GUARD)}
+        kept = {
+            key: value for key, value in config.items() if key not in ("quantization_config", "quantization", GUARD)
+        }
         kept |= {key: revised(x) for key, x in kept.items() if key.endswith("_config") and isinstance(x, dict)}
         return kept | {key: dtype for key in _DTYPES if key in kept and sets_dtype}
 
@@ -36,6 +38,7 @@ def write_configs(
     if "_name_or_path" in config and not source.location.commit:
         config["_name_or_path"] = source.location.name
     config["quantization_config"] = format.config(contents)
+    config = format.revised(config, contents)
     if format.name == "compressed-tensors" and (source.location.folder / "modules.json").exists():
         # sentence-transformers calls the model past the hook that would unpack it. Engines ignore this entry.
         config["quantization_config"]["dequantize"] = True

@@ -10,8 +10,8 @@ import torch
 from ..checkpoint.journal import COPIES
 from ..checkpoint.source import read_ahead
 from ..config.schemes import Scheme
-from ..grids import Quantized
-from ..methods.rtn import outer_scales_of, rtn
+from ..grids import BlockGrid, Quantized
+from ..methods.rtn import outer_scales_of, rtn, searched
 from ..model.lazy import LazyModel
 from ..model.linears import Linear
 from ..planning.costs.memory import READ_BYTES
@@ -89,6 +89,8 @@ def _round(weights: dict[Linear, torch.Tensor], writer: OutputWriter) -> None:
 
 
 def _nearest(plan: Plan, scheme: Scheme, weight: torch.Tensor, outer: torch.Tensor | None) -> Quantized:
+    if isinstance(scheme.grid, BlockGrid):  # as these formats' own tools search too
+        return searched(weight, scheme.grid)
     solved = rtn(weight[None], scheme.grid, outer)[0]
     applies = plan.format.has_input_factor(scheme)
     return replace(solved, input_factor=input_factor(None, weight.shape[1], weight.device) if applies else None)

@@ -28,7 +28,7 @@ def embed(
     probes = in_batches([(max(rows, key=len) * PROBE_TOKENS)[:PROBE_TOKENS]], size) if traced else []
 
     def start(some: list[Batch]) -> list[Forward]:
-        return stack.enter_context(paused(job.lazy, some, job.device, offload, report=job.advance))
+        return stack.enter_context(paused(job.lazy, some, job.device, offload, job.schedule.solves_head, job.advance))
 
     job.progress.phase("Embedding the calibration data", len(batches))
     forwards = start(batches)

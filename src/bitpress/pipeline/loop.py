@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ..checkpoint.journal import ENDS
 from ..checkpoint.source import read_ahead
 from ..distributed.shard import BlockShard
 from ..evaluation.comparison import Comparison, Scores
@@ -14,6 +15,7 @@ from ..evaluation.decoded import Decoded
 from ..model.cache import CacheObserver, caching_with
 from ..model.forward import Forward, advance, waiting_at
 from ..model.head import Unscorable
+from ..model.lazy import open_model
 from ..model.offload import ActivationOffload
 from ..planning.costs.timing import Seconds
 from ..transforms.smoothing import Smoothing
@@ -22,25 +24,35 @@ from .collect import collect_hessians, parts_of, run_through
 from .coupling import measure_couplings
 from .datafree import round_to_nearest, write_outside_blocks
 from .embedding import embed, without_sinks
+from .ends import write_ends
 from .job import Job
 from .records import finish_block, record_inputs
 from .sequential import QuantizedStream
-from .solve import Solver
+from .solve import Factors, Solver
 from .writer import OutputWriter
 
 
 def write_tensors(job: Job, writers: Sequence[OutputWriter]) -> None:
     """Take the pass for those `writers` that are its own, and leave each verdict with its writer."""
     own, comparison = [writer for writer in writers if writer.plan in job.schedule.plans], None
+    judged = [writer for writer in writers if writer.plan in job.schedule.judges] or own
     if job.schedule.judged_models and (held := job.calibration.held):
-        saved = [Decoded(job.lazy, list(one.plan.schemes), one.saved, job.device) for one in own]
-        comparison = Comparison(job.schedule, saved, held, own[0].plan.options.max_kl)
+        saved = [_saved_model(job, writer) for writer in judged]
+        comparison = Comparison(job.schedule, saved, held, judged[0].plan.options.max_kl)
     try:
         if scores := walk(job, own, comparison):
-            for writer, verdict in zip(own, scores.verdicts, strict=True):
+            for writer, verdict in zip(judged, scores.verdicts, strict=True):
                 writer.verdict = verdict
     except Unscorable as error:  # every tensor is written by now, so it is no reason to lose the run
         job.progress.warn(f"There is no verdict. {error}")
+
+
+def _saved_model(job: Job, writer: OutputWriter) -> Decoded:
+    """One whose embeddings and head are quantized cannot share the source's."""
+    if not job.schedule.judges:
+        return Decoded(job.lazy, list(writer.plan.schemes), writer.saved, job.device)
+    job.ranks.barrier()  # the first has written those
+    return Decoded.of(open_model(job.lazy.source, writer.plan.options, job.device), writer.saved, job.device)
 
 
 @torch.no_grad()
@@ -53,9 +65,9 @@ def walk(job: Job, writers: Sequence[OutputWriter], comparison: Comparison | Non
             writer.dump.add_rows(row.ids for row in job.calibration.rows)
     if writers and not schedule.calibrates:
         round_to_nearest(job, *writers)
-        return None
-    steps = schedule.steps(schedule.layers.difference(*(writer.pending for writer in writers)))
-    if not steps:
+    steps = schedule.steps({*schedule.layers, ENDS}.difference(*(writer.pending for writer in writers)))
+    if not steps or (writers and not schedule.calibrates):
+        write_ends(job, writers)
         return None
     shards, tracer = [schedule.shard(step.block) for step in steps], Tracer(schedule)
     stream = QuantizedStream(job, *writers) if schedule.sequential else None
@@ -69,7 +81,8 @@ def walk(job: Job, writers: Sequence[OutputWriter], comparison: Comparison | Non
         lazy.prepare_to_run(job.device)
         if comparison:
             comparison.start(stack, offload, budget.batch_tokens)
-        batches, probes = embed(job, stream, calibrating, offload) if any(x.solves for x in steps) else ([], [])
+        runs_rows = any(step.solves or step.feeds_next for step in steps)
+        batches, probes = embed(job, stream, calibrating, offload) if runs_rows else ([], [])
         lazy.release_embeddings()
 
         progress.phase("Quantizing" if writers else "Comparing", total=done[-1] + timing.scoring())
@@ -107,6 +120,7 @@ def walk(job: Job, writers: Sequence[OutputWriter], comparison: Comparison | Non
             job.heap.trim()
 
         progress.reach(done[-1])
+        write_ends(job, writers, batches)
         calibrating.close()
         return comparison.score(job.reporter(timing.scoring())) if comparison and schedule.scores_head else None
 
@@ -137,13 +151,16 @@ def quantize_block(
             # One run of the block gives the Hessians and its outputs, so the last run also advances the batches.
             report = job.reporter(share * (seconds.run + seconds.gather))
             inputs = collect_hessians(job, shard, batches, part, report, advancing=last)
+            factors: Factors | None = {} if job.schedule.shares_factors and not job.budget.level else None
             for writer, solver in solvers.items():
                 step("smoothing")
                 solver.smoothing.choose(inputs)
                 step("solving")
                 record_inputs(job, writer, solver.smoothing, inputs)
-                weights = solver.solve(inputs, couplings, last=writer is writers[-1])
+                weights = solver.solve(inputs, couplings, last=writer is writers[-1], factors=factors)
                 writer.put_all(weights, shard.writes)
+            if factors:
+                factors.clear()
     step("writing")
     for writer, solver in solvers.items():
         finish_block(job, shard, writer, solver, tuned, caches)

@@ -23,11 +23,15 @@ WORST_LINEARS = 5
 
 def use_of(plan: Plan) -> dict[str, Any]:
     """The fields of `Result` that follow from today's rules, even for an output that was made earlier."""
+    server = server_command(plan.engines, plan.options)
+    if blueprint := plan.blueprint:
+        names = {"MODEL/FILE": f"MODEL/{next(iter(blueprint.files))}", "NAME": blueprint.name.lower()}
+        server = [names.get(word, word) for word in server]
     return {
         "engines": plan.engines,
         "source_bytes": plan.lazy.source.stored_bytes(),
         "auto_class": plan.lazy.model.auto_class_name,
-        "server": server_command(plan.engines, plan.options),
+        "server": server,
     }
 
 
@@ -57,7 +61,12 @@ def publish(job: Job, output: Output, writer: OutputWriter, about: dict[str, Any
         data=job.calibration.use() if plan.recipe.needs_data else None,
         **use_of(plan),
     )
-    write_configs(output.staging, source, plan.format, plan.contents, record.summaries, plan.options.dtype != "auto")
+    if plan.blueprint:
+        (output.staging / "Modelfile").write_text(plan.blueprint.modelfile())
+    else:
+        write_configs(
+            output.staging, source, plan.format, plan.contents, record.summaries, plan.options.dtype != "auto"
+        )
     if plan.folds and not plan.recipe.first_release:  # that release recorded no factors
         rescaling.write(output.staging, record.rescaled, record.vectors)
         progress.note("Channels are rescaled. To fit an adapter of the source: bitpress convert ADAPTER NEW --for OUT")

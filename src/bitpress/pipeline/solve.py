@@ -12,7 +12,7 @@ from torch import Tensor
 from ..config.schemes import Scheme
 from ..distributed.rows import Solved, solve_divided
 from ..distributed.shard import BlockShard
-from ..grids import CodebookGrid, Grid, Quantized, storable
+from ..grids import BlockGrid, CodebookGrid, Grid, Quantized, storable
 from ..methods.aqlm import Search, aqlm
 from ..methods.coupled import NEIGHBOURS, coupled_gptq
 from ..methods.gptq import HessianFactor, factorize, gptq
@@ -28,6 +28,10 @@ from ..transforms.smoothing import Smoothing
 from .job import Job
 
 ERROR_ROWS = 64  # a linear's error is measured on between this many outputs and twice as many
+
+StatisticsOf = Callable[[Sequence[SharedInput]], Statistics]
+Factors = dict[object, HessianFactor]
+"""Those that the solvers of several outputs share."""
 
 
 def error_rows(outputs: int) -> slice:
@@ -75,14 +79,23 @@ class Solver:
         self._amax: dict[str, Tensor] = {}
         """The amax of each fused matrix's input. Engines keep one for all experts, chosen by a token or not."""
         self._couplings: dict[Linear, Tensor] = {}
+        self._shared: Factors | None = None
         self.errors: dict[str, Tensor] = {}
         self.weight_errors: dict[str, Tensor] = {}
         self._failed: list[tuple[list[list[Linear]], Tensor]] = []
         self._input_factor = cache(input_factor)  # experts share both
         self._input_scale = cache(lambda grid, key: grid.tensor_scale(self._amax[key]))
 
-    def solve(self, inputs: Sequence[SharedInput], couplings: Mapping[Linear, Tensor], *, last: bool) -> Solved:
+    def solve(
+        self,
+        inputs: Sequence[SharedInput],
+        couplings: Mapping[Linear, Tensor],
+        *,
+        last: bool,
+        factors: Factors | None = None,
+    ) -> Solved:
         """Yields each weight as it is done. The `last` solver to use the Hessians may overwrite them."""
+        self._shared = None if self._plan.smooths else factors
         self._couplings = {linear: x for linear, x in couplings.items() if self._plan.couples(linear)}
         parts = [replace(one, linears=own) for one in inputs for kind, own in one.split(self._kind).items() if kind]
         if self._plan.needs.ranges:
@@ -108,10 +121,10 @@ class Solver:
         for scheme, batch in self._of_one_width(parts):
             if isinstance(scheme.grid, CodebookGrid):
                 for part in batch:
-                    yield from self._fit_codebooks(part, scheme.grid, statistics([part]))
+                    yield from self._fit_codebooks(part, scheme.grid, statistics)
                 continue
             # First, so that no copy of the weights is held beside it.
-            cholesky = self._factorize(batch, statistics(batch), scheme.grid) if scheme.uses_gptq else None
+            cholesky = self._factorize(batch, statistics, scheme.grid) if scheme.uses_gptq else None
             start = 0
             for alike in (list(own) for _, own in groupby(batch, self._shape)):
                 members, start = slice(start, start + len(alike)), start + len(alike)
@@ -123,7 +136,7 @@ class Solver:
         batch: list[SharedInput],
         scheme: Scheme,
         cholesky: HessianFactor | None,
-        statistics: Callable[[Sequence[SharedInput]], Statistics],
+        statistics: StatisticsOf,
     ) -> Solved:
         """The linears of each input are joined into one matrix, and the matrices stacked into one batch."""
         columns = list(zip(*(part.linears for part in batch), strict=True))  # such as every gate, and every up
@@ -160,9 +173,9 @@ class Solver:
                 self._job.advance(self._outputs(linear) * linear.shape[1] * self._seconds)
                 yield linear, stack[place]
 
-    def _fit_codebooks(self, part: SharedInput, grid: CodebookGrid, inputs: Statistics) -> Solved:
+    def _fit_codebooks(self, part: SharedInput, grid: CodebookGrid, statistics: StatisticsOf) -> Solved:
         """The linears share the factorization, but each has codebooks of its own."""
-        options, cholesky = self._plan.options, self._factorize([part], inputs, grid)
+        options, cholesky = self._plan.options, self._factorize([part], statistics, grid)
         search = Search(options.beam, None if options.effort == "fast" else options.tolerance)
         for linear in part.linears:
             exact, rows = self.smoothing.weights([linear]), error_rows(linear.shape[0])
@@ -172,8 +185,12 @@ class Solver:
             yield linear, solved
             report(1)
 
-    def _factorize(self, batch: list[SharedInput], inputs: Statistics, grid: Grid) -> HessianFactor:
-        cholesky = factorize(inputs, grid)
+    def _factorize(self, batch: list[SharedInput], statistics: StatisticsOf, grid: Grid) -> HessianFactor:
+        """A factor depends on the grid only through the width of its groups, so a ladder of labels needs just two."""
+        keeps = isinstance(grid, BlockGrid) and not batch[0].linears[0].is_expert  # all experts' would be too large
+        known = self._shared if self._shared is not None and keeps else {}
+        key = grid.group_size, *((part.observer, part.member) for part in batch)
+        cholesky = known[key] = known.get(key) or factorize(statistics(batch), grid)
         self._failed.append(([part.linears for part in batch], cholesky.failed))
         return cholesky
 

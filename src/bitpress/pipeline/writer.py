@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import Container
-from ..checkpoint.journal import COPIES, Journal
+from ..checkpoint.journal import Journal
 from ..checkpoint.source import is_sound
 from ..distributed.ranks import Ranks
 from ..errors import BitpressError
@@ -50,7 +50,7 @@ class OutputWriter:
     ) -> None:
         self.plan, self.dump, self.record = plan, dump, Record()
         self._container, self._journal = container, journal
-        self.pending = {COPIES, *plan.layers} - ranks.broadcast(journal.layers())
+        self.pending = plan.stages - ranks.broadcast(journal.layers())
         """What no earlier run has finished."""
         self.resumed = len(plan.layers - self.pending)
         self.verdict: Verdict | None = None

@@ -15,6 +15,7 @@ from ..config.schemes import Scheme, make_scheme
 from ..errors import BitpressError, OptionError, listing
 from ..formats import check_contents
 from ..model import linears as kinds
+from ..model.ends import ends_of
 from ..model.lazy import LazyModel
 from ..model.linears import Found, Left, Linear
 from ..model.siblings import fused_name, kind_of
@@ -36,25 +37,51 @@ def choose(lazy: LazyModel, found: Found, recipe: Recipe, dtype: torch.dtype, pr
         linears[:] = [linear for linear in linears if linear not in chosen]
 
     leave(_unwanted(linears, left, options, progress), SKIPPED)
-    rules = _rules(linears, recipe, progress)
-    odd = _with_siblings(linears, [linear for linear in linears if _is_odd(linear, rules[linear])])
+    ends = [item for item in left if format.quantizes_ends and item.reason in (kinds.EMBEDDING, kinds.HEAD)]
+    rules = _rules(linears, ends, recipe, progress)
+    # GGUF has narrower types to fall back on, so there each matrix gets its own once all are known.
+    grouped = [] if format.name == "gguf" else linears
+    odd = _with_siblings(linears, [linear for linear in grouped if _is_odd(linear, rules[linear])])
     if _count(odd) <= ODD_SHARE * _count(linears) and format.skips:
         leave(odd, ODD_SHAPE)
     _check_coverage(linears, left, options)
 
     stored, settled = scale_dtype(format, options.scale_dtype, dtype), {}
     for rule in dict.fromkeys([recipe.main, *recipe.layers, *rules.values()]):
-        scheme = _with_group_size(rule, [linear for linear in linears if rules[linear] is rule], recipe, progress)
+        scheme = _with_group_size(rule, [linear for linear in grouped if rules[linear] is rule], recipe, progress)
         settled[rule] = replace(rule, scheme=replace(scheme, scale_dtype=stored))
     recipe = replace(recipe, main=settled[recipe.main], layers=[settled[rule] for rule in recipe.layers])
     schemes = {linear: settled[rules[linear]].scheme for linear in linears}
 
     plan = Plan(lazy, recipe, dtype, found[0], schemes, left)
+    plan = _with_ends(plan, ends) if ends else plan
     check_contents(format, plan.draft)
     if recipe.first_release or "*" in options.only:
         return plan
     engine = Serving.of(options).engine or usual_reader(format.name)
     return _with_added(_without_misread(plan, engine, progress), engine, progress)
+
+
+def _with_ends(plan: Plan, items: list[Left]) -> Plan:
+    """Adds the embeddings and the head. If they are tied, what is said of either holds for both."""
+    options, recipe, (embedding, head, _) = plan.options, plan.recipe, ends_of(plan.lazy)
+    ends, left = {}, list(plan.left)
+    for tensor in dict.fromkeys(filter(None, [embedding, head])):
+        name, width = tensor.removesuffix(".weight"), plan.lazy.source.specs[tensor].shape[1]
+        own = [item for item in items if item.name == name or (tensor == head and item.reason == kinds.HEAD)]
+        left = [item for item in left if item not in own]
+        scheme = next((rule for rule in recipe.layers if _names_any(rule.globs, own)), recipe.main).scheme
+        if _names_any(options.skip, own) or (options.only and not _names_any(options.only, own)):
+            left += [replace(item, reason=SKIPPED) for item in own]
+        elif width % scheme.grid.group_width(width):
+            left += [replace(item, reason=ODD_SHAPE) for item in own]
+        else:
+            ends[name] = replace(scheme, method="gptq" if tensor == head and scheme.uses_gptq else "rtn")
+    return replace(plan, ends=ends, left=left)
+
+
+def _names_any(globs: Iterable[str], items: Sequence[Left]) -> bool:
+    return any(_matcher(glob)(item) for glob in globs for item in items)
 
 
 def _without_misread(plan: Plan, engine: str, progress: Progress) -> Plan:
@@ -109,13 +136,13 @@ def _unwanted(linears: list[Linear], left: list[Left], options: Options, progres
     return skipped | (set(linears) - _matched("--only", options.only, linears, (), progress) if options.only else set())
 
 
-def _rules(linears: list[Linear], recipe: Recipe, progress: Progress) -> dict[Linear, Rule]:
+def _rules(linears: list[Linear], ends: list[Left], recipe: Recipe, progress: Progress) -> dict[Linear, Rule]:
     rules = dict.fromkeys(linears, recipe.main)
     if dense := recipe.format.for_dense():
         dictated = Rule((), make_scheme(dense, method=recipe.main.scheme.method), sized=True)
         rules |= {linear: dictated for linear in linears if not linear.is_expert}
     for rule in reversed(recipe.layers):
-        rules |= dict.fromkeys(_matched("The recipe's match", rule.globs, linears, (), progress), rule)
+        rules |= dict.fromkeys(_matched("The recipe's match", rule.globs, linears, ends, progress), rule)
     return rules
 
 
@@ -182,7 +209,9 @@ def _with_group_size(rule: Rule, linears: list[Linear], recipe: Recipe, progress
     fitting = [size for size in GROUP_SIZES if not any(width % size for width in widths)]
     size = scheme.grid.group_size
     if not (rule.sized or scheme.has_fixed_groups):
-        size = next((size for size in fitting if size <= recipe.largest_group), GROUP_SIZES[-1])
+        size = next(
+            (size for size in fitting if size <= min(recipe.largest_group, format.largest_group)), GROUP_SIZES[-1]
+        )
         if fitting:
             suits = "" if size == fitting[0] else " and suits the engine"
             progress.note(f"Using groups of {size}, the largest of 128, 64 and 32 that divides every width{suits}.")

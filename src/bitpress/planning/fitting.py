@@ -10,7 +10,7 @@ import torch
 
 from ..config.options import flag
 from ..errors import BitpressError
-from ..formats import Contents, holding
+from ..formats import FORMATS, Contents, holding
 from ..model.lazy import LazyModel
 from ..model.linears import Found
 from ..result import NOT_CHECKED, EngineFit
@@ -18,7 +18,7 @@ from ..runtime.progress import Progress
 from .choosing import choose
 from .engines import VERSIONS, Serving, is_checked, refusal, support
 from .plan import Plan
-from .recipe import GROUP_SIZES, Recipe
+from .recipe import GGUF_DEFAULT, GROUP_SIZES, Recipe
 
 TP_SIZES = (1, 2, 4, 8, 16)
 MOST_REMEDIES = 3
@@ -31,7 +31,7 @@ _ONE_CHANGE: list[dict[str, Any]] = [
     *({"activations": kind} for kind in ("dynamic", "static")),
     {"dtype": "bfloat16"},
 ]
-_OTHER_SCHEMES = ("w4a16", "fp8", "w8a8", "w8a16")
+_OTHER_SCHEMES = ("w4a16", "fp8", "w8a8", "w8a16", GGUF_DEFAULT)
 
 
 class Fitting:
@@ -54,7 +54,10 @@ class Fitting:
 
     def fits(self, recipe: Recipe, plan: Plan) -> dict[str, EngineFit]:
         """`recipe` is what the user gave, and `plan` what became of it."""
-        return {engine: self.fit(recipe, plan, engine) for engine in VERSIONS}
+        # GGUF and MLX have engines of their own, which are of no interest for the other formats, nor those for them.
+        servers = {name for format in FORMATS.values() if not format.quantizes_ends for name in format.readers}
+        shown = {*(plan.format.readers if plan.format.quantizes_ends else servers), Serving.of(recipe.options).engine}
+        return {engine: self.fit(recipe, plan, engine) for engine in VERSIONS if engine in shown}
 
     def fit(self, recipe: Recipe, plan: Plan, engine: str) -> EngineFit:
         serving = replace(Serving.of(recipe.options), engine=engine)

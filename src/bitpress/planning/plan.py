@@ -4,11 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..checkpoint import Container, Spec
+from ..checkpoint.journal import COPIES, ENDS
 from ..config.options import Options, parse_size
 from ..config.schemes import Scheme
 from ..formats import Contents, Format
@@ -21,6 +22,9 @@ from ..model.linears import Left, Linear
 from ..model.siblings import fused_name, matrix_name
 from .engines import Serving, readers
 from .recipe import Recipe
+
+if TYPE_CHECKING:
+    from ..formats.gguf.blueprint import Blueprint
 
 SKIPPED = "by --skip or --only"
 ODD_SHAPE = "odd shape"
@@ -44,6 +48,10 @@ class Plan:
     """Matrices that no calibration reaches, but that the engine reads only quantized, by their modules' names."""
     only_blocks: Collection[int] = ()
     """For a trial, which writes these blocks and nothing else."""
+    ends: dict[str, Scheme] = field(default_factory=dict)
+    """The embeddings and the head, by their modules' names, in the formats that quantize them."""
+    blueprint: "Blueprint | None" = None
+    """For GGUF, whose files hold the `layout` in an arrangement of their own."""
 
     @property
     def options(self) -> Options:
@@ -57,12 +65,14 @@ class Plan:
     def draft(self) -> Contents:
         """The `contents` without their size, which needs the whole layout."""
         own = describe(self.lazy, self.linears, self.schemes, self.left, self.dtype, self.options.kv_cache is not None)
-        shapes: dict[str, Any] = {name: self.lazy.source.specs[f"{name}.weight"].shape for name in self.rounded}
-        return replace(own, schemes={**own.schemes, **self.rounded}, shapes={**own.shapes, **shapes})
+        outside = self.rounded | self.ends
+        shapes: dict[str, Any] = {name: self.lazy.source.specs[f"{name}.weight"].shape for name in outside}
+        return replace(own, schemes={**own.schemes, **outside}, shapes={**own.shapes, **shapes})
 
     @cached_property
     def contents(self) -> Contents:
-        return replace(self.draft, size_bytes=sum(spec.nbytes for spec in self.layout.values()))
+        size = self.blueprint.size_bytes if self.blueprint else sum(spec.nbytes for spec in self.layout.values())
+        return replace(self.draft, size_bytes=size)
 
     @cached_property
     def blocks(self) -> list[list[Linear]]:
@@ -81,7 +91,10 @@ class Plan:
     def copies(self) -> dict[str, str]:
         """Source tensors that are carried over, those that the model class ignores too, and their new names."""
         lazy, kept = self.lazy, {name for index in self.only_blocks for name in self.lazy.sources(index)}
-        replaced = {*(linear.origin for linear in self.schemes), *(f"{name}.weight" for name in self.rounded)}
+        replaced = {
+            *(linear.origin for linear in self.schemes),
+            *(f"{name}.weight" for name in self.rounded | self.ends),
+        }
         replaced |= {lazy.origins[linear.stacked_bias][0].name for linear in self.schemes if linear.stacked_bias}
         copies = {name: name for name in lazy.source.specs if name not in replaced}
 
@@ -90,7 +103,7 @@ class Plan:
             if lazy.in_head(head) and head in lazy.origins:
                 as_head, as_embedding = (lazy.origins[name][0].name for name in (head, embedding))
                 if as_head == as_embedding:
-                    if as_head.endswith(".".join(head.split(".")[-2:])):
+                    if as_head in copies and as_head.endswith(".".join(head.split(".")[-2:])) and not self.blueprint:
                         copies[as_head] = embedding
                 elif lazy.source.same(as_head, as_embedding):
                     del copies[as_head]
@@ -122,6 +135,15 @@ class Plan:
     def layers(self) -> set[int]:
         """The blocks in which there is something to do."""
         return {item.block for items in (self.schemes, self.attentions) for item in items}
+
+    @property
+    def stages(self) -> set[int]:
+        """All that enters the journal."""
+        return {COPIES, *self.layers, *([ENDS] if self.ends else [])}
+
+    @property
+    def solves_head(self) -> bool:
+        return any(scheme.uses_gptq for scheme in self.ends.values())
 
     @cached_property
     def engines(self) -> dict[str, str | None]:
@@ -173,6 +195,8 @@ class Plan:
         return Needs(hessian, ranges=inputs or self.smooths or self.options.dump is not None or not hessian)
 
     def container(self, folder: Path, shared: bool = False) -> Container:
+        if self.blueprint:
+            return self.blueprint.container(folder, self.layout, shared)
         return self.format.container(folder, self.layout, parse_size(self.options.max_shard_size), shared)
 
     def outcome(self) -> dict[str, Any]:

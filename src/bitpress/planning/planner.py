@@ -1,6 +1,8 @@
 """From a source and its recipes to plans, and from those and the calibration data to the work of each pass."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,6 +21,9 @@ from .plan import Plan
 from .recipe import Recipe
 from .schedule import schedule
 
+if TYPE_CHECKING:
+    from .gguf import GgufPlanner
+
 
 class Planner:
     def __init__(self, source: Source, options: Options, recipes: Sequence[Recipe], device: torch.device) -> None:
@@ -30,6 +35,7 @@ class Planner:
     def plan(self, recipe: Recipe, progress: Progress) -> Plan:
         picked = self.fitting.pick(recipe, Serving.of(recipe.options))
         plan = choose(self.lazy, self._found, picked, self._dtype, progress)
+        plan = self._gguf.typed(plan, progress) if plan.format.name == "gguf" else plan
         if plan.format.name != recipe.format.name:
             progress.note(f"Using --format {plan.format.name}, which the engine reads.")
         if caveat := plan.format.caveat(plan.contents):
@@ -37,6 +43,12 @@ class Planner:
         if self._options.per_expert_smoothing and plan.smooths and not plan.contents.of_experts:
             progress.warn("--per-expert-smoothing has no effect: no experts are quantized.")
         return plan
+
+    @cached_property
+    def _gguf(self) -> "GgufPlanner":
+        from .gguf import GgufPlanner  # which takes a second to import
+
+        return GgufPlanner(self.lazy, self._found[0], self._options)
 
     def passes(self, plans: Sequence[Plan], calibration: Calibration, ranks: Ranks) -> list[Workload]:
         schedules = schedule(self.lazy, plans, self._device, ranks, calibration.held is not None)

@@ -10,7 +10,7 @@ import tomli_w
 import torch
 
 from ..config.options import Options, StrPath, expanded, texts
-from ..config.scheme_table import SCHEMES, family
+from ..config.scheme_table import GGUF_LABELS, SCHEMES, family
 from ..config.schemes import Scheme, make_scheme
 from ..errors import OptionError, listing
 from ..formats import FORMATS, Format, holding
@@ -18,6 +18,8 @@ from ..formats import FORMATS, Format, holding
 FILE = "recipe.toml"
 MOST_BYTES = 2**20
 GROUP_SIZES = (128, 64, 32)
+GGUF_DEFAULT = "q4_k_m"
+HUB_FILE_LIMIT = "50GB"  # a GGUF model is handiest in one file
 
 PER_LAYER = ("method", "group_size", "weight_scales", "activations", "asymmetric", "signed_scales")
 _GRAIN = {"group_size", "weight_scales"}  # two ways to say one thing, so whichever is said later replaces both
@@ -76,8 +78,19 @@ def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
     if given.keys() & _GRAIN:
         stored = {key: value for key, value in stored.items() if key not in _GRAIN}
     options = Options(**stored | dict(given))
+    said = stored.keys() | given.keys()
+    if "scheme" not in said and _asks_for_gguf(options):
+        options = replace(options, scheme=GGUF_DEFAULT)
     each = [options] if len(options.schemes) == 1 else [_for_scheme(options, name) for name in options.schemes]
+    if "max_shard_size" not in said:
+        each = [replace(own, max_shard_size=HUB_FILE_LIMIT) if own.schemes[0] in GGUF_LABELS else own for own in each]
     return options, [_recipe(own, layers) for own in each]
+
+
+def _asks_for_gguf(options: Options) -> bool:
+    if options.format is not None:
+        return options.format == "gguf"
+    return options.gguf_template is not None or options.engine in [name.lower() for name in FORMATS["gguf"].readers]
 
 
 def _recipe(options: Options, tables: Sequence[dict[str, Any]], first_release: bool = False) -> Recipe:
@@ -162,7 +175,7 @@ def _rule(options: Options, format: Format, globs: tuple[str, ...], smoothed: bo
     if chosen.keys() & _GRAIN:
         defaults = {key: value for key, value in defaults.items() if key not in _GRAIN}
     settings = defaults | chosen
-    return Rule(globs, make_scheme(name, smoothed=smoothed, **settings), "group_size" in settings)
+    return Rule(globs, format.adapted(make_scheme(name, smoothed=smoothed, **settings)), "group_size" in settings)
 
 
 def scale_dtype(format: Format, asked: str, model: torch.dtype) -> torch.dtype:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..checkpoint.journal import ENDS
 from ..distributed.ranks import ONE_RANK, Ranks
 from ..distributed.shard import BlockShard
 from ..methods.observers import Needs, observer_bytes
@@ -18,6 +19,7 @@ from ..model.linears import Linear, Slot
 from .plan import Plan
 
 QUANTIZED_SHARE = 1 / 3  # all rows would give 6% less KL, in 1.6 times the time
+HEADS_AT_ONCE = 2**28  # weights, in the heads of outputs that are judged in one pass
 
 Part = dict[Slot, list[Linear]]
 """The linears that are observed in one run of a block, by the matmul that holds them."""
@@ -29,7 +31,7 @@ class Step(NamedTuple):
     block: int
     solves: bool
     feeds_next: bool
-    """Whether a later block is solved, and so needs this one's outputs."""
+    """Whether a later block or the head is solved, and so needs this one's outputs."""
     with_sinks: bool
     """Whether the sink rows still run. Attention sinks have formed half way through a model."""
 
@@ -45,6 +47,8 @@ class Schedule:
     judged_models: int = 0
     """How many models the held-out rows go through, the source among them."""
     scores_head: bool = True
+    judges: Sequence[Plan] = ()
+    """The outputs of an earlier pass, whose embeddings were not written in time to be judged in it."""
 
     @property
     def calibrates(self) -> bool:
@@ -54,6 +58,15 @@ class Schedule:
     def sequential(self) -> bool:
         """Whether rows run through the quantized model too, as the best effort has them do."""
         return any(plan.sequential for plan in self.plans)
+
+    @property
+    def shares_factors(self) -> bool:
+        """Whether its outputs share their factorizations, where there is room to keep those."""
+        return sum(plan.format.quantizes_ends for plan in self.plans) > 1
+
+    @property
+    def solves_head(self) -> bool:
+        return any(plan.solves_head for plan in self.plans)
 
     @cached_property
     def tunes(self) -> bool:
@@ -81,8 +94,8 @@ class Schedule:
     def steps(self, finished: Collection[int] = ()) -> list[Step]:
         """Layers that an earlier run has `finished` are only run through."""
         pending, depth = self.layers.difference(finished), len(self.lazy.blocks)
-        last = max(pending, default=-1)
-        blocks = range(depth if self.judged_models else last + 1)
+        last = depth if self.solves_head and ENDS not in finished else max(pending, default=-1)
+        blocks = range(depth if self.judged_models else min(last + 1, depth))
         return [Step(index, index in pending, index < last, index <= depth // 2) for index in blocks]
 
     def linears(self, index: int) -> list[Linear]:
@@ -118,13 +131,20 @@ class Schedule:
 def schedule(
     lazy: LazyModel, plans: Sequence[Plan], device: torch.device, ranks: Ranks, judged: bool
 ) -> list[Schedule]:
-    """Outputs share one pass, except those that need no data, and those that run a quantized model of their own."""
+    """Outputs share one pass, except those that need no data, and those that run a quantized model of their own.
+
+    Those with quantized embeddings are judged in further passes.
+    """
     calibrated = [plan for plan in plans if plan.recipe.needs_data]
     passes = [[plan for plan in calibrated if not plan.sequential], *([plan] for plan in calibrated if plan.sequential)]
-    return [
-        *(Schedule(lazy, [plan], device, ranks) for plan in plans if plan not in calibrated),
-        *(Schedule(lazy, own, device, ranks, (1 + len(own)) * judged) for own in passes if own),
-    ]
+    found = [Schedule(lazy, [plan], device, ranks) for plan in plans if plan not in calibrated]
+    for own in filter(None, passes):
+        later = judged and any(plan.ends for plan in own)
+        found.append(Schedule(lazy, own, device, ranks, (1 + len(own)) * (judged and not later)))
+        together = max(HEADS_AT_ONCE // lazy.model.get_input_embeddings().weight.numel(), 1)
+        for some in (own[start : start + together] for start in range(0, len(own) * later, together)):
+            found.append(Schedule(lazy, [], device, ranks, 1 + len(some), judges=some))
+    return found
 
 
 def _expert(linear: Linear) -> int:

@@ -34,8 +34,10 @@ def _differs(options: Options, defaults: Options, name: str) -> bool:
 
 def _unused(options: Options, recipes: Sequence[Recipe], device: torch.device) -> Iterator[tuple[Collection[str], str]]:
     schemes = [rule.scheme for recipe in recipes for rule in (recipe.main, *recipe.layers)]
+    formats = {recipe.format.name for recipe in recipes}
     if not any(recipe.needs_data for recipe in recipes):
-        yield [*_CALIBRATION, *_SAMPLING], "rounding to nearest does not calibrate"
+        names = [name for name in _CALIBRATION if name != "tokenizer" or "gguf" not in formats]
+        yield [*names, *_SAMPLING], "rounding to nearest does not calibrate"
     if options.data is None:
         yield ["data_field", "data_lines"], "there is no --data"
     if options.data_lines:
@@ -52,8 +54,12 @@ def _unused(options: Options, recipes: Sequence[Recipe], device: torch.device) -
         yield ["tolerance"], "--effort fast makes one pass"
     if options.effort == "best" and not any(scheme.compensates_errors for scheme in schemes):
         yield ["effort"], "the best effort is for GPTQ and AQLM"
-    if not any(recipe.format.name == "mlu" for recipe in recipes):
+    if "mlu" not in formats:
         yield ["mlu_qzeros"], "the format is not mlu"
+    if "gguf" not in formats:
+        yield ["gguf_template"], "the format is not gguf"
+    if formats == {"mlx"} or options.engine == "mlx":
+        yield ["asymmetric", "signed_scales"], "MLX's offsets do as much already"
     if device.type == "cpu" and options.gpu is None:
         yield ["max_gpu_memory"], "the job runs on the CPU"
     dropped = (name for name in PER_LAYER if not any(_differs(one.options, Options(), name) for one in recipes))

@@ -1,32 +1,25 @@
-"""Writes safetensors shards as the tensors come.
-
-Every name, shape and type is known before the first is computed, so each tensor has its place in a file from the
-start. None has to wait in memory for the rest of its shard, and a run that stops can fill in the rest later.
-"""
+"""Writes safetensors shards as the tensors come."""
 
 import json
 import os
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from io import BufferedRandom
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ...checkpoint import SAFETENSORS_TYPES, Spec
+from .files import Files
 
 
-class Safetensors:
+class Safetensors(Files):
     def __init__(self, folder: Path, layout: Mapping[str, Spec], max_bytes: int, shared: bool = False) -> None:
-        self._folder, self._shared = folder, shared
+        super().__init__(layout, shared)
+        self._folder = folder
         self._places: dict[str, tuple[Path, int, Spec]] = {}
         self._files: dict[Path, tuple[bytes, int]] = {}
         """The header and the size of each."""
-        self._written: set[str] = set()
-        self._unsynced: set[Path] = set()
         shards = _split(layout, max_bytes)
         for number, shard in enumerate(shards, 1):
             name = f"model-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else "model"
@@ -57,43 +50,12 @@ class Safetensors:
                     return False
         return True
 
-    def write(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            path, _, spec = self._places[name]
-            if spec != (tensor.shape, tensor.dtype) or name in self._written:
-                raise AssertionError(f"{name} was planned once as {spec}, not as {tensor.shape} {tensor.dtype}")
-            with self._opened_at(name) as file:
-                file.write(_bytes_of(tensor.contiguous().cpu()))
-            self._written.add(name)
-            self._unsynced.add(path)
+    def _store(self, name: str, tensor: Tensor) -> None:
+        path, offset, _ = self._places[name]
+        self._write_at(path, offset, tensor)
 
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        tensors = {}
-        for name in names:
-            *_, spec = self._places[name]
-            tensors[name] = torch.empty(spec.shape, dtype=spec.dtype)
-            with self._opened_at(name) as file:
-                file.readinto(_bytes_of(tensors[name]))
-        return tensors
-
-    def sync(self) -> None:
-        while self._unsynced:
-            with self._unsynced.pop().open("r+b") as file:
-                os.fsync(file.fileno())
-
-    def finish(self, written: int | None = None) -> None:
-        """`written` counts the tensors of earlier runs and of other ranks too."""
-        if (written or len(self._written)) != len(self._places):
-            raise AssertionError(f"{written or len(self._written)} of {len(self._places)} tensors were written")
-
-    @contextmanager
-    def _opened_at(self, name: str) -> Iterator[BufferedRandom]:
-        path, offset, spec = self._places[name]
-        with path.open("r+b") as file:
-            file.seek(offset)
-            if self._shared and spec.nbytes:  # without a lock, NFS caches whole pages, and so a neighbour's old bytes
-                os.lockf(file.fileno(), os.F_LOCK, spec.nbytes)
-            yield file
+    def _fetch(self, name: str) -> Tensor:
+        return self._read_at(*self._places[name])
 
     def _lay_out(self, path: Path, specs: Mapping[str, Spec]) -> None:
         starts, end = {}, 0
@@ -108,10 +70,6 @@ class Safetensors:
         header = struct.pack("<Q", len(text)) + text
         self._files[path] = header, len(header) + end
         self._places |= {name: (path, len(header) + start, specs[name]) for name, start in starts.items()}
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _split(layout: Mapping[str, Spec], max_bytes: int) -> list[dict[str, Spec]]:

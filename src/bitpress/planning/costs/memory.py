@@ -157,6 +157,7 @@ def _working_set(work: Workload, budget: Budget, device: torch.device, alone: bo
     ahead = max(layer.weights for layer in work.layers) * work.stored * budget.reads_ahead
     loaded = work.vocabulary * work.hidden * work.working
     converting = work.vocabulary * work.hidden * work.stored * (work.working != work.stored)
+    converting += work.vocabulary * work.hidden * (DECODER_BYTES + work.working) * bool(schedule.judges)
     heads = loaded * (1 if schedule.plans else schedule.judged_models)  # other tools' checkpoints bring their own
     scoring = heads + max(converting, 20 * max(logits_at_once(device), 64 * work.vocabulary) * bool(work.held.tokens))
     streams = [(work.rows, 1 + schedule.quantized_share), (work.held, schedule.judged_models)]
@@ -176,6 +177,8 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
     each = [(observer_bytes(m.inputs, work.rows.tokens * m.share, work.working), m.copies) for m in solved]
     least = sum(needed for needed, _ in each)
     statistics = max(least, min(sum(needed * copies for needed, copies in each), budget.statistics))
+    if work.schedule.shares_factors and not budget.level:  # one for groups of 16, and one for groups of 32
+        statistics += 2 * sum(4 * m.inputs**2 for m in solved if m.copies == 1)
     if work.schedule.sequential:
         statistics += layer.weights * (work.working + (24 if work.schedule.tunes else 1))
 

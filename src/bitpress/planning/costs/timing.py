@@ -104,6 +104,7 @@ class Timing:
     def whole(self) -> float:
         """Reading goes on beside the work, so the slower of the two counts."""
         ranks, copying, steps = self.schedule.ranks.size, 2 * self.work.copied / DISK, self.schedule.steps()
+        copying += self._seconds(SWEEP_OPERATIONS * self.work.ends / self.rates.single, ROUND_BYTES * self.work.ends)
         working, reading = map(self.total, steps), (self._reading(self.work.layers[step.block]) for step in steps)
         if not self.schedule.calibrates:  # ranks take whole layers
             return copying + max(sum(working) / ranks, sum(reading) / -(-ranks // RANKS_PER_MACHINE))

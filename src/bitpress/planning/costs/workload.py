@@ -77,8 +77,10 @@ class Workload:
     """The width of sliding or chunked attention, or zero. A longer row needs a mask."""
     vocabulary: int
     largest_copy: int
-    """The bytes of the largest tensor that is not quantized."""
+    """The bytes of the largest tensor that is copied, or that lies outside the blocks."""
     copied: int
+    ends: int
+    """The weights of the embeddings and the head that are quantized, once for each grid."""
     stored: int
     """Bytes per weight, in the source."""
     working: int
@@ -100,6 +102,9 @@ def measure_workload(
     rows = [len(row.ids) + generated for row in calibration.rows if calibrates]
     held = calibration.held.rows if calibration.held and schedule.judged_models else []
     copies = [lazy.source.specs[name].nbytes for plan in schedule.plans for name in plan.copies]
+    ends = {
+        (name, x.grid): lazy.source.specs[f"{name}.weight"] for plan in schedule.plans for name, x in plan.ends.items()
+    }
     return Workload(
         schedule,
         [_layer(schedule, index, fused) for index, fused in enumerate(blocks)],
@@ -111,8 +116,9 @@ def measure_workload(
         eager=lazy.model.config.get_text_config()._attn_implementation == "eager",
         window=_window(lazy),
         vocabulary=lazy.vocabulary,
-        largest_copy=max(copies, default=0),
+        largest_copy=max([*copies, *(spec.nbytes for spec in ends.values())], default=0),
         copied=sum(copies),
+        ends=sum(spec.numel for spec in ends.values()),
         stored=lazy.source.dtype.itemsize,
         working=lazy.dtype.itemsize,
     )

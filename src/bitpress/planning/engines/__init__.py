@@ -64,6 +64,8 @@ def support(reader: str, format: str, contents: Contents, serving: Serving) -> s
     """None if no rule is against it and its loader has read such an output of this class. Otherwise the reason."""
     if reason := refusal(_engine_of(reader), format, contents, serving):
         return reason
+    if contents.model.name in _DATA["checked"].get(reader, ()):
+        return None
     engine = next((one for one in FORMATS[format].readers if _engine_of(one) == reader), reader)
     seen = CHECKED.get(engine, {"tried": [], "untried": {}})
     untried = seen["untried"].get(contents.model.name, seen["tried"])
