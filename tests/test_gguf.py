@@ -160,6 +160,18 @@ def test_odd_widths_fall_back_and_a_recipe_or_skip_overrules_the_label(run, tmp_
     assert result.verdict.kl < 0.01
 
 
+@pytest.mark.parametrize("format", ["gguf", "mlx"])
+@pytest.mark.parametrize("keeps_both", [False, True])
+def test_a_tied_matrix_is_written_once_as_the_embeddings(format, keeps_both, source, run, tmp_path):
+    def as_head(tensors):
+        tensors["lm_head.weight"] = (tensors.get if keeps_both else tensors.pop)("model.embed_tokens.weight").clone()
+
+    edit_tensors(own := shutil.copytree(source, tmp_path / "source"), as_head)
+    out = run(own, format=format, method="rtn").out
+    assert not {"output.weight", "lm_head.weight"} & (types_in(out) if format == "gguf" else read_tensors(out)).keys()
+    assert relative_error(logits(bitpress.load(out, **QUIET)), logits(load_source(source))) < 0.4
+
+
 def test_a_label_favours_the_first_and_last_layers():
     mix = Mix(32, 0, 4, [f"blk.{n}.attn_v.weight" for n in range(32)])
     for role in ("attn_v", "ffn_down"):

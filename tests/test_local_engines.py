@@ -127,7 +127,8 @@ def test_the_file_is_the_converters(family, convert, run, tmp_path):
         assert list(tensors[name].shape) == list(tensor.shape), name
         exact = tensor.tensor_type == gguf.GGMLQuantizationType.F32
         assert relative_error(values_of(tensors[name]), values_of(tensor)) < (1e-6 if exact else 0.01), name
-    assert bitpress.check(converted, log_level="error").passed
+    assert bitpress.check(converted, log_level="error").faults == []
+    assert bitpress.check(converted, source=source, log_level="error").faults == []
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma3 with a tower"])

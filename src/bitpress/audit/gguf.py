@@ -18,15 +18,9 @@ from ..result import Finding
 from .tokenizer import TEMPLATE, TOKENIZER
 
 # Converters have not always written these, and llama.cpp then works them out.
-_IMPLIED = (
-    "_length",
-    "vocab_size",
-    "dimension_count",
-    "group_count",
-    "group_used_count",
-    "_func",
-    "nextn_predict_layers",
-)
+_IMPLIED = tuple("_length vocab_size dimension_count group_count group_used_count _func _predict_layers".split())
+_DEFAULTS = {"rope.freq_base": 10000.0, "rope.freq_base_swa": 10000.0}
+_DEFAULTS |= {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_beta_slow": 1.0}
 # Names under which llama.cpp splits text in the same way.
 _ALIKE = [{"smollm", "refact", "starcoder"}, {"gpt-2", "olmo", "mpt"}, {"qwen2", "deepseek-r1-qwen"}]
 _ALIKE += [{"dbrx", "llama-bpe", "smaug-bpe", "glm4", "chatglm-bpe"}, {"gpt-4o", "llama4"}]
@@ -76,7 +70,7 @@ def against_source(stored: GgufCheckpoint) -> Iterator[Finding]:
     if (name := header.get("general.architecture")) != arrangement.architecture:
         yield Finding("general.architecture", f"is {name}, but the source's is {arrangement.architecture}.")
         return
-    found, wanted = header.settings(), Header(arrangement.metadata, {}).settings()
+    found, wanted = _DEFAULTS | header.settings(), Header(arrangement.metadata, {}).settings()
     scaled = (key for key in found if key.startswith("rope.scaling.") and key.endswith(".factor"))
     for key in dict.fromkeys([*wanted, *scaled]):
         excused = key == "context_length" or (key not in found and key.endswith(_IMPLIED))

@@ -75,6 +75,8 @@ def _with_ends(plan: Plan, items: list[Left]) -> Plan:
             left += [replace(item, reason=SKIPPED) for item in own]
         elif width % scheme.grid.group_width(width):
             left += [replace(item, reason=ODD_SHAPE) for item in own]
+        elif tensor == embedding and plan.lazy.in_head(plan.lazy.renamed(tensor)) and plan.format.name == "mlx":
+            left += [replace(item, reason=FOR_ENGINE) for item in own]  # only a copy gets the embedding's name back
         else:
             ends[name] = replace(scheme, method="gptq" if tensor == head and scheme.uses_gptq else "rtn")
     return replace(plan, ends=ends, left=left)

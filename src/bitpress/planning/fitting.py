@@ -64,6 +64,7 @@ class Fitting:
         said = support(engine, plan.format.name, plan.contents, serving)
         reason, loads = (None, None) if said == NOT_CHECKED else (said, said is None)
         sizes = [tp for tp in TP_SIZES if not _refusal(plan.recipe, plan.contents, replace(serving, tp=tp, ep=None))]
+        sizes = [] if plan.format.quantizes_ends else sizes
         found = list(islice(self._remedies(recipe, plan, serving), 2 * MOST_REMEDIES)) if reason else []
         least = dict.fromkeys(" ".join(one) for one in found if not any(set(other) < set(one) for other in found))
         return EngineFit(loads, reason, VERSIONS[engine], sizes, list(least)[:MOST_REMEDIES])

@@ -58,6 +58,8 @@ def _unused(options: Options, recipes: Sequence[Recipe], device: torch.device) -
         yield ["mlu_qzeros"], "the format is not mlu"
     if "gguf" not in formats:
         yield ["gguf_template"], "the format is not gguf"
+    if formats <= {"gguf", "mlx"} or options.engine == "mlx":
+        yield ["tp", "ep"], "nothing in GGUF or MLX depends on it"
     if formats == {"mlx"} or options.engine == "mlx":
         yield ["asymmetric", "signed_scales"], "MLX's offsets do as much already"
     if device.type == "cpu" and options.gpu is None:
