@@ -20,8 +20,8 @@ from typer.core import TyperCommand
 
 from .. import __version__
 from ..config.options import CHECK_OPTIONS, CONVERT_OPTIONS, EVAL_OPTIONS, FormatName, Options, flag
-from ..distributed.launcher import launch
 from ..distributed import workers
+from ..distributed.launcher import launch
 from ..errors import BitpressError, OptionError, QualityError
 from ..runtime.display import say
 from . import summaries
