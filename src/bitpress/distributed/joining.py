@@ -125,7 +125,7 @@ def _child(orders: object) -> Iterator[subprocess.Popen[bytes]]:
 
 def serve() -> None:
     """A worker's whole life. It ends when its parent does, so that nothing writes once the output's lock is free."""
-    if not sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    if not sys.stdin.buffer.peek():  # type: ignore[union-attr]
         os._exit(0)  # the parent has ended without needing it
     meeting, rank, size, device, threads, environment, work = pickle.load(sys.stdin.buffer)
     os.environ.update(environment)

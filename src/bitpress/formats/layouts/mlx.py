@@ -81,7 +81,7 @@ def _spelled_out(config: Json) -> Json:
     """mlx-lm reads settings as transformers 4 saved them, and would take its own defaults for those of version 5."""
     kind, ropes = config.get("model_type"), config.get("rope_parameters") or {}
     rope: Json = ropes.get("full_attention") or ropes
-    older = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    older: Json = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     if "rope_type" in rope:
         older["rope_scaling"] = None if rope["rope_type"] == "default" else rope | {"type": rope["rope_type"]}
     if kind == "gemma3_text" and "sliding_attention" in ropes:
