@@ -74,8 +74,7 @@ class InputObserver:
         """For each member, the tokens in its Hessian, and those that its `sample` and `abs_sum` stand for."""
         self.amax, self.abs_sum = torch.zeros(2, count, width, device=device)
         """`[member, in]`: the largest magnitudes, and their sums."""
-        rows = SAMPLE_TOKENS if needs.ranges else ERROR_TOKENS
-        self.sample = torch.zeros(count, rows, width, dtype=torch.bfloat16, device=device)
+        self.sample = torch.zeros(count, SAMPLE_TOKENS, width, dtype=torch.bfloat16, device=device)
         """Rows of each `X`: the first, and others at random. Zeros stand in for those that have not come."""
         self._sums: tuple[Tensor, Tensor] | None = None
         self._waiting: list[list[Tensor]] = [[] for _ in range(count)]
