@@ -35,7 +35,7 @@ CASES = [
     for dtype in TYPES
 ]
 CASES += [
-    (kind, torch.bfloat16, {"method": "awq+gptq", "group_size": 32, "only": "*"})
+    (kind, torch.bfloat16, {"method": "awq+gptq", "only": "*"})
     for kind in "gpt2 gpt_oss llama4_text deepseek_v3 gemma3n_text bamba qwen3_next".split()
 ]
 
@@ -56,7 +56,9 @@ def test_a_gpu_gives_what_a_cpu_does(kind, dtype, options, tmp_path, run, comput
     for name, weight in computed.items():
         assert torch.equal(stored.linear(name)[1].dequantize(), weight)
     assert mean_error(result) == pytest.approx(mean_error(on_cpu), rel=0.03)
-    if result.verdict:  # at 8 bits, a GPU's 16-bit arithmetic is as large a part of it as the weights
+    assert result.verdict is None or result.verdict.passed
+    # On so few tokens, one that goes to another expert decides a layer's error. At 8 bits, 16-bit arithmetic shows too.
+    if result.verdict and not any("experts" in name for name in computed):
         assert result.verdict.layer_errors == pytest.approx(on_cpu.verdict.layer_errors, rel=0.3, abs=0.01)
     if REAL:
         assert weight_bytes(run(source, device="cuda", **options).out) == weight_bytes(result.out)

@@ -137,7 +137,7 @@ def test_cache_scales_cover_the_keys_and_values(llama, run, tmp_path, options):
         ({"format": "mlu", "skip": "*.0.*"}, "mlu cannot hold linears that are left.*fits --format compressed-tensors"),
         ({"format": "mlu", "group_size": 64}, "with groups; use --weight-scales channel"),
         ({"format": "mlu", "asymmetric": True}, "leave out --asymmetric"),
-        ({"format": "awq", "scheme": "w8a16"}, "holds w4a16, not w8a16.*compressed-tensors or gptq or mlu"),
+        ({"format": "awq", "scheme": "w8a16"}, "holds w4a16, not w8a16.*compressed-tensors or mlx or gptq or mlu"),
         ({"format": "compressed-tensors", "scheme": "nf4"}, "--format bitsandbytes"),
         ({"format": "modelopt", "scheme": "fp8", "activations": "dynamic"}, "use --activations static"),
         ({"format": "w4afp8", "scheme": "w4a8", "group_size": 64}, "groups of 128"),
