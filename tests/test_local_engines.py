@@ -211,7 +211,7 @@ def test_a_template_serves_other_architectures(family, convert, last_logits, run
 
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
 def test_llama_server_holds_a_chat(model, python_with, run):
-    """It downloads the model. The second question asks only that it remembers the city."""
+    """It downloads the model."""
     program = Path(python_with("BITPRESS_LLAMA_CPP"), "llama-server")
     file = gguf_in(run(model, engine="llama.cpp", data=None, samples=4, seq_len=512, no_eval=True).out)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -227,7 +227,8 @@ def test_llama_server_holds_a_chat(model, python_with, run):
             time.sleep(1)
         raise TimeoutError
 
-    turns, messages = {"What is the capital of France?": "Paris", "Name its famous iron tower.": "Paris"}, []
+    tower = "Notre-Dame" if "SmolLM2" in model else "Eiffel"  # as the unquantized model answers
+    turns, messages = {"What is the capital of France?": "Paris", "Name its famous iron tower.": tower}, []
     with subprocess.Popen(list(map(str, [program, "-m", file, "--port", port, "-c", 1024, "-t", 1]))) as server:
         try:
             for question, word in turns.items():
