@@ -7,7 +7,16 @@ import pytest
 import torch
 import transformers
 from properties import correlated, statistics
-from tiny import logits, quantization_config, read_tensors, relative_error, save_model, token_rows, weight_bytes
+from tiny import (
+    logits,
+    quantization_config,
+    read_tensors,
+    relative_error,
+    sampled,
+    save_model,
+    token_rows,
+    weight_bytes,
+)
 
 from bitpress import OptionError
 from bitpress.grids import CodebookGrid, IntGrid
@@ -84,7 +93,7 @@ def test_transformers_runs_the_weights_that_were_computed(source, run, computed,
     )
 
 
-@pytest.mark.parametrize("scheme", ["aqlm-2x6", "w2a16"])
+@pytest.mark.parametrize("scheme", sampled(["aqlm-2x6", "w2a16"], ["aqlm-2x6"]))
 def test_tuning_lowers_the_error_and_writes_the_norms(source, run, computed, monkeypatch, scheme):
     def error():
         out = run(source, scheme=scheme, effort="best", data=token_rows(512, 128)).out

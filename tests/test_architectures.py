@@ -43,11 +43,8 @@ IMAGE_TEXT = {
 }
 
 
-# One for each way in which a block is built, stored or called.
-DISTINCT = (
-    "llama phi3 gemma3n_text olmo2 gpt_neox bloom bamba deepseek_v3 qwen2_moe mixtral gpt2 gpt_oss llama4_text "
-    "granitemoe llava mllama"
-).split()
+# Blocks that are built, stored or called in different ways.
+DISTINCT = "llama phi3 gemma3n_text bloom bamba deepseek_v3 gpt2 gpt_oss llama4_text granitemoe mllama".split()
 
 
 @pytest.mark.parametrize("kind", sampled([*LOADED, *DECODED, *IMAGE_TEXT], DISTINCT))
@@ -73,7 +70,7 @@ def test_architecture(kind, tmp_path, run):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen2_moe", "gpt_oss", "llama4_text", "sarvam_moe"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", sampled([torch.bfloat16, torch.float16], [torch.float16]))
 def test_best_effort_on_ragged_rows(kind, dtype, tmp_path, run):
     source = save_model(tmp_path / "source", kind, dtype=dtype)
     rows = [row[:length] for row, length in zip(token_rows(), (96, 70, 70, 3), strict=True)]

@@ -27,7 +27,9 @@ def under_the_least_cap(*words):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peaks are measured on Linux")
-@pytest.mark.parametrize(("kind", "length"), [("llama", 16000), ("gpt_oss", 3000)])
+@pytest.mark.parametrize(
+    ("kind", "length"), [("llama", 16000), pytest.param("gpt_oss", 3000, marks=pytest.mark.exhaustive)]
+)
 def test_the_cap_holds_for_a_long_row(kind, length, tmp_path):
     source = save_model(tmp_path / "source", kind, num_hidden_layers=1, max_position_embeddings=131072)
     (data := tmp_path / "row.jsonl").write_text(json.dumps({"input_ids": token_rows(1, length)[0].tolist()}))

@@ -34,9 +34,10 @@ CASES = [
     for kind in KINDS
     for dtype in TYPES
 ]
+SMOOTHED = {"method": "awq+gptq", "only": "*"}
+CASES += [(kind, torch.bfloat16, SMOOTHED) for kind in "gpt2 gpt_oss llama4_text deepseek_v3 bamba".split()]
 CASES += [
-    (kind, torch.bfloat16, {"method": "awq+gptq", "only": "*"})
-    for kind in "gpt2 gpt_oss llama4_text deepseek_v3 gemma3n_text bamba qwen3_next".split()
+    pytest.param(x, torch.bfloat16, SMOOTHED, marks=pytest.mark.exhaustive) for x in ("gemma3n_text", "qwen3_next")
 ]
 
 

@@ -11,7 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from tiny import load_quantized, read_tensors, save_model, weight_bytes
+from tiny import load_quantized, read_tensors, sampled, save_model, weight_bytes
 from typer.testing import CliRunner
 
 import bitpress
@@ -115,7 +115,7 @@ def test_exit_codes_and_messages(llama, tmp_path):
     assert "nothing to do" in command(llama, tmp_path / "out", "--method", "rtn").stdout
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", sampled([signal.SIGTERM, signal.SIGKILL], [signal.SIGTERM]))
 def test_a_stopped_run_leaves_no_model_and_carries_on(tmp_path, run, stop):
     source, out = save_model(tmp_path / "source", num_hidden_layers=16), tmp_path / "out"
     (tmp_path / "rows.jsonl").write_text(f"{list(range(256))}\n" * 128)

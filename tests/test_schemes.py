@@ -14,6 +14,7 @@ from tiny import (
     quantization_config,
     read_tensors,
     relative_error,
+    sampled,
     save_model,
     token_rows,
     weight_bytes,
@@ -34,7 +35,7 @@ def test_the_pairs_are_all_there_are():
     assert {(options["format"], family(options["scheme"])) for options in PAIRS} == held
 
 
-@pytest.mark.parametrize("kind", ["llama", "glm"])
+@pytest.mark.parametrize("kind", sampled(["llama", "glm"], ["glm"]))  # which has a dense layer too
 @pytest.mark.parametrize("options", PAIRS, ids=label)
 def test_an_outside_reader_gets_the_numbers_that_were_computed(kind, options, request, run, computed):
     source = request.getfixturevalue(kind)

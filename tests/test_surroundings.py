@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import huggingface_hub
 import pytest
 import torch
-from tiny import save_model, token_rows, weight_bytes
+from tiny import sampled, save_model, token_rows, weight_bytes
 
 import bitpress
 from bitpress import BitpressError, OptionError
@@ -83,7 +83,7 @@ def test_a_timeout_of_decades_still_reaches_the_hub(busy_hub, monkeypatch, tmp_p
         Location(tmp_path, "owner/tiny", COMMIT).weight_files()
 
 
-@pytest.mark.parametrize("style", ["auto", "json"])
+@pytest.mark.parametrize("style", sampled(["auto", "json"], ["auto"]))
 def test_a_closed_pipe_does_not_stop_the_run(llama, tmp_path, style):
     reading, writing = os.pipe()
     os.close(reading)
