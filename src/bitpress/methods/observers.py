@@ -20,7 +20,6 @@ from ..runtime.devices import batch_tokens, moved
 # First tokens are weighted up until they make this share of the Hessian.
 FIRST_TOKENS_SHARE = 0.03
 SINK_NORM = 4  # the norm that a sink row is cut down to, in times the median token's
-ERROR_TOKENS = 32
 SAMPLE_TOKENS = 256
 LEAST_TOKENS = 1024  # in one addition to a Hessian; with fewer, going over its memory takes longer than the product
 

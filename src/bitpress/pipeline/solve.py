@@ -16,7 +16,7 @@ from ..grids import BlockGrid, CodebookGrid, Grid, Quantized, storable
 from ..methods.aqlm import Search, aqlm
 from ..methods.coupled import NEIGHBOURS, coupled_gptq
 from ..methods.gptq import HessianFactor, factorize, gptq
-from ..methods.observers import ERROR_TOKENS, Statistics
+from ..methods.observers import Statistics
 from ..methods.rtn import outer_scales_of, rtn
 from ..model.inputs import SharedInput, observed, statistics_of
 from ..model.linears import Linear
@@ -28,6 +28,7 @@ from ..transforms.smoothing import Smoothing
 from .job import Job
 
 ERROR_ROWS = 64  # a linear's error is measured on between this many outputs and twice as many
+ERROR_TOKENS = 32  # and on this many of the observer's sample
 
 StatisticsOf = Callable[[Sequence[SharedInput]], Statistics]
 Factors = dict[object, HessianFactor]
