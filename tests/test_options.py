@@ -132,12 +132,15 @@ def test_a_stopped_run_leaves_no_model_and_carries_on(tmp_path, run, stop):
     load_quantized(result.out)
 
 
-def test_the_kernels_leave_torch_the_threads_that_it_was_given(llama, run, tmp_path):
-    program = (
-        "import bitpress as b, sys, torch; b.convert(*sys.argv[1:], format='gptq'); print(torch.get_num_threads())"
-    )
-    command = [sys.executable, "-c", program, run(llama, method="rtn").out, tmp_path / "converted"]
-    assert subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True) == "1\n"
+def test_the_kernels_leave_torch_the_threads_that_it_was_given(llama, tmp_path):
+    """Numba takes every core on starting, which each process does once. So each command is the first in its own."""
+    out, program = tmp_path / "out", "import bitpress as b, sys, torch; {}; print(torch.get_num_threads())"
+    for call, *paths in [
+        ("b.quantize(*sys.argv[1:], method='rtn')", llama, out),
+        ("b.convert(*sys.argv[1:], format='gptq')", out, tmp_path / "converted"),
+    ]:
+        command = [sys.executable, "-c", program.format(call), *paths]
+        assert subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True) == "1\n"
 
 
 def test_help_imports_no_torch():

@@ -76,7 +76,11 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
     if chosen.max_memory:
         use_one_arena()
     theirs = {name: value for name, value in options.items() if name not in ("data", "progress", "workers")}
-    with reporting_disk_errors(folder), joined(chosen, partial(_work, model, out, theirs)) as (ranks, device):
+    with (
+        reporting_disk_errors(folder),
+        devices.using_threads(torch.get_num_threads()),
+        joined(chosen, partial(_work, model, out, theirs)) as (ranks, device),
+    ):
         with Progress(chosen.log_level, chosen.progress) if ranks.is_main else Progress() as progress:
             ranks.report_to(progress)
             data = find_sources(chosen) if ranks.is_main and any(recipe.needs_data for recipe in wanted) else []
@@ -183,7 +187,6 @@ class _Run:
                 progress.phase("Downloading", absent)
                 source.download(progress.reach)
             writing.enter_context(devices.capped(device, caps.allocator))
-            writing.enter_context(devices.using_threads(torch.get_num_threads()))
             if options.generate:
                 answered = ranks.is_main and calibration.with_answers(planner.lazy, options, device, progress)
                 calibration = ranks.broadcast(answered or calibration)
