@@ -33,6 +33,7 @@ def quantize_theirs(label):
 
 def quantize_ours(folder, labels):
     options = ["--scheme", ",".join(labels), "--data", work / "rows.jsonl", "--overwrite"]
+    options += ["--gguf-template", whole] * arguments.template
     return measure(*BITPRESS, model, work / folder, *options)
 
 
@@ -104,6 +105,7 @@ parser.add_argument("--converter-python", default=sys.executable)
 parser.add_argument("--calibration", type=Path, required=True, help="a text, such as wiki.valid.raw")
 parser.add_argument("--prose", type=Path, required=True, help="a text to judge on, such as wiki.test.raw")
 parser.add_argument("--chat", type=Path, required=True, help="conversations to judge on, as JSONL")
+parser.add_argument("--template", action="store_true", help="if bitpress needs the converter's file, as for GPT-2")
 parser.add_argument("--chunks", type=int, default=6, help="windows of each text")
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--labels", nargs="+", default=list(GGUF_LABELS), help="those to judge")

@@ -21,6 +21,7 @@ from tiny import (
 from bitpress import BitpressError
 from bitpress.kernels import cpu, reference
 from bitpress.kernels.int8 import Int8Linear
+from bitpress.kernels.int8_avx2 import ByteLinear
 from bitpress.kernels.int16 import Int16Linear
 from bitpress.model import offload as offload
 from bitpress.planning import schedule
@@ -126,12 +127,12 @@ def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
 def test_integer_products_leave_the_statistics_nearly_as_they_are(kind, dtype, tmp_path, run, monkeypatch):
     source, sizes = save_model(tmp_path / "source", kind, hidden_size=256, head_dim=64, dtype=dtype), []
-    for place, integers in enumerate([None, Int8Linear, Int16Linear]):
+    for place, integers in enumerate([None, Int8Linear, ByteLinear, Int16Linear]):
         monkeypatch.setattr(schedule, "fastest_integers", lambda *_, integers=integers, **__: integers)
         run(source, dump=tmp_path / str(place))
         sizes.append(torch.cat([x for name, x in read_tensors(tmp_path / str(place)).items() if "input_peaks" in name]))
-    exact, rough, fine = sizes
-    assert 0 < relative_error(fine, exact) < relative_error(rough, exact) < 0.02
+    exact, *rough, fine = sizes
+    assert all(0 < relative_error(fine, exact) < relative_error(one, exact) < 0.02 for one in rough)
 
 
 def test_a_device_without_kernels_of_its_own_does_as_well(moe, run, monkeypatch):

@@ -15,7 +15,7 @@ from bitpress.grids import Fp8Grid, IntGrid
 from bitpress.grids.codebooks import add_vectors
 from bitpress.grids.levels import E2M1, E4M3, IntLevels
 from bitpress.grids.normal import NF4
-from bitpress.kernels import cpu, int16, reference
+from bitpress.kernels import avx2, cpu, int8_avx2, int16, reference
 from bitpress.kernels.int8 import Int8Linear
 from bitpress.model.attention import attention
 from bitpress.runtime.devices import using_threads
@@ -142,11 +142,11 @@ def test_kernel_packs(target, bits, shape):
 @pytest.mark.skipif(INTERPRETED, reason="not a Triton kernel")
 @pytest.mark.parametrize("tokens", [3, 1000])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("bits", [8, 16])
-def test_kernel_sums_moments_despite_huge_tokens_and_channels(target, tokens, dtype, bits, monkeypatch):
+@pytest.mark.parametrize("vnni", [True, False])
+def test_kernel_sums_moments_despite_huge_tokens_and_channels(target, tokens, dtype, vnni, monkeypatch):
     kernels, device = target
-    monkeypatch.setattr(cpu, "cpu_has_fast_int8", lambda: bits == 8)
-    monkeypatch.setattr(cpu, "cpu_has_fast_int16", lambda: bits == 16)
+    monkeypatch.setattr(cpu, "cpu_has_fast_int8", lambda: vnni)
+    monkeypatch.setattr(cpu, "cpu_has_fast_int16", lambda: not vnni)
     rows = (torch.randn(tokens, 400) + 0.5) * torch.logspace(-2, 2, 400)
     rows[0, :7], rows[:, 9] = 30000, 0
     rows = rows.to(dtype)
@@ -280,3 +280,33 @@ def test_an_int16_product_neither_overflows_nor_hides_a_nan():
     found = int16.Int16Linear(-rows[:2], rows)(rows)
     torch.testing.assert_close(found[:3], -rows[:3] @ rows[:2].T, rtol=0.005, atol=0)
     assert not found[3:].isfinite().any()
+
+
+@quick
+@given(st.tuples(*[st.integers(1, 200)] * 3), st.integers(-12, 12), st.sampled_from([1, 2, 3, 16, 200]))
+def test_sums_of_bytes_never_overflow(shape, power, alive):
+    """Few channels of equal size, times themselves, make the largest sums."""
+    torch.manual_seed(0)
+    tokens, inputs, outputs = shape
+    rows = torch.randn(tokens + outputs, 1).sign() * (torch.rand(tokens + outputs, inputs) * inputs < alive)
+    rows = (rows + (alive == 16) * torch.randn_like(rows)) * 10.0**power
+    left, right = (int8_avx2.rows_of(x, torch.ones(inputs).numpy()) for x in (rows[:tokens], rows[:outputs]))
+    found = avx2.products(left, int8_avx2.for_the_right(right))
+    lengths = rows[:tokens].norm(dim=1, keepdim=True) * rows[:outputs].norm(dim=1)
+    assert ((found - rows[:tokens] @ rows[:outputs].T).abs() <= 0.03 * lengths).all()
+
+    hessian, wanted = torch.zeros(tokens + outputs, tokens + outputs), rows @ rows.T
+    int8_avx2.add_hessian(hessian, rows.T, torch.ones(inputs, dtype=torch.bool).numpy())
+    assert ((hessian - wanted).triu().abs() <= 0.03 * rows.norm(dim=1, keepdim=True) * rows.norm(dim=1)).all()
+
+
+def test_a_product_in_bytes_hides_no_nan_and_falls_back_on_int16():
+    weight, rows = torch.randn(200, 300), torch.randn(70, 300)
+    linear, broken = int8_avx2.ByteLinear(weight, rows), rows[:3].clone()
+    broken[1, 7], broken[2, 299] = torch.nan, torch.inf
+    assert linear(broken).isfinite().any(1).tolist() == [True, False, False]
+
+    weight -= weight.mean(1, keepdim=True)
+    rows += 30  # which the weights cancel, so that the output is small beside the input's rounding
+    wanted = rows @ weight.T
+    assert (int8_avx2.ByteLinear(weight, rows)(rows) - wanted).norm() < 0.01 * wanted.norm()

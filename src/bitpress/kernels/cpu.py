@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..grids.levels import Levels
 from ..runtime.devices import CPU, batch_tokens, cpu_has_fast_int8, cpu_has_fast_int16
-from . import int16, reference
+from . import avx2, int8_avx2, int16, reference
 from .cpu_codebooks import beam_search as beam_search
 from .cpu_codebooks import nearest_vectors as nearest_vectors
 from .cpu_codebooks import sum_by_code as sum_by_code
@@ -37,22 +37,20 @@ def add_moments(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
         if large and cpu_has_fast_int8():
             _add_moments_in_int8(hessian, total, part)
         elif large and cpu_has_fast_int16():
-            total += part.sum(0, dtype=torch.float32)
-            int16.add_hessian(hessian, part)
+            _add_moments_with_avx2(hessian, total, part)
         else:
             reference.add_own_moments(hessian, total, part)
 
 
 def cross(left: Tensor, right: Tensor) -> Tensor:
     if cpu_has_fast_int16():
-        return int16.products(int16.columns_of(left), int16.columns_of(right))
+        return avx2.products(int16.columns_of(left), int16.columns_of(right))
     return reference.cross(left, right)
 
 
 def _add_moments_in_int8(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
     halves = halves_of(rows)
-    norms = _squared_norms(halves)
-    ordinary = np.isfinite(norms) & (norms <= HUGE * np.median(norms))
+    ordinary = _add_huge_tokens(hessian, total, rows, _squared_norms(halves))
     amax, sums = _column_peaks_and_sums(halves, ordinary, False)
     total += torch.from_numpy(sums.sum(0))
     step = np.maximum(amax.max(0), np.float32(1e-30)) / np.float32(127)
@@ -63,8 +61,21 @@ def _add_moments_in_int8(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
     for down, across in reference.strips(len(hessian)):
         products = torch._int_mm(small[:, down].T, small[:, across])
         _add_scaled(hessian.numpy(), products.numpy(), step, down.start)
+
+
+def _add_moments_with_avx2(hessian: Tensor, total: Tensor, rows: Tensor) -> None:
+    rows = rows.float()
+    ordinary = _add_huge_tokens(hessian, total, rows, rows.norm(dim=1).square().numpy())
+    total.addmv_(rows.T, torch.from_numpy(ordinary).float())
+    int8_avx2.add_hessian(hessian, rows, ordinary)
+
+
+def _add_huge_tokens(hessian: Tensor, total: Tensor, rows: Tensor, squared_norms: Array) -> Array:
+    """Those are multiplied in float32. Returns which of the rows are left."""
+    ordinary = np.isfinite(squared_norms) & (squared_norms <= HUGE * np.median(squared_norms))
     if not ordinary.all():
         reference.add_own_moments(hessian, total, rows[torch.from_numpy(~ordinary)])
+    return ordinary
 
 
 @reference.each_group

@@ -1,8 +1,10 @@
 """A linear's product in int8, which a CPU with VNNI does twice as fast as in bfloat16.
 
-It serves only to take calibration data through the model. The error is about 1%, a tenth of what a quantized layer
-upstream would add, and a linear where it is more keeps its exact product.
+It serves only to take calibration data through the model. The error is 1 or 2%, where a 4-bit layer upstream would
+add 10%. A linear where it is much more keeps its exact product.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,21 +16,15 @@ from .jit import Array, halves_of, kernel, widen
 LEAST_SIDE = 192  # below that, rounding the operands takes as long as the product saves
 LEAST_ROWS = 64
 ROW_MULTIPLE = 32  # oneDNN compiles a product anew for each number of rows
-MOST_ERROR = 0.025
+MOST_ERROR = 0.04
 
 
 class Int8Linear:
-    """Balances the channels of the weight against those of the first input, as SmoothQuant does."""
-
     def __init__(self, weight: Tensor, rows: Tensor) -> None:
-        weight, sample = weight.bfloat16(), rows[:: len(rows) // LEAST_ROWS].bfloat16()
-        sizes, columns = sample.abs().float().mean(0), weight[::7].float().norm(dim=0)
-        factor = (sizes + 0.3 * sizes.median() + 1e-30) ** 0.6 / (columns + 0.1 * columns.median() + 1e-30) ** 0.4
-        self._inverse = (factor.median() / factor).numpy()
+        weight = weight.bfloat16()
+        self._inverse = balancing(weight, rows)
         self._weight, self._scales = _round(weight, 1 / self._inverse, len(weight))
-        exact = torch.nn.functional.linear(sample[:LEAST_ROWS], weight).float()
-        errors = (self(sample[:LEAST_ROWS]) - exact).norm(dim=1) / exact.norm(dim=1)
-        self.accurate = bool(errors.mean() <= MOST_ERROR)
+        self.accurate = is_accurate(self, weight, rows)
 
     def __call__(self, rows: Tensor) -> Tensor:
         """`rows [token, in]` to `[token, out]`, in bfloat16."""
@@ -36,6 +32,23 @@ class Int8Linear:
         output = torch.empty(len(rows), len(self._weight), dtype=torch.bfloat16)
         _to_halves(halves_of(output), torch._int_mm(small, self._weight.T).numpy(), steps, self._scales)
         return output
+
+
+def balancing(weight: Tensor, rows: Tensor) -> Array:
+    """What to multiply the input's channels by, and divide the weight's by, as SmoothQuant does."""
+    sizes, columns = _sample(rows, weight).abs().float().mean(0), weight[::7].float().norm(dim=0)
+    factor = (sizes + 0.3 * sizes.median() + 1e-30) ** 0.6 / (columns + 0.1 * columns.median() + 1e-30) ** 0.4
+    return (factor.median() / factor).numpy()
+
+
+def is_accurate(product: Callable[[Tensor], Tensor], weight: Tensor, rows: Tensor) -> bool:
+    sample = _sample(rows, weight)[:LEAST_ROWS]
+    exact = torch.nn.functional.linear(sample, weight).float()
+    return bool(((product(sample) - exact).norm(dim=1) / exact.norm(dim=1)).mean() <= MOST_ERROR)
+
+
+def _sample(rows: Tensor, weight: Tensor) -> Tensor:
+    return rows[:: len(rows) // LEAST_ROWS].to(weight.dtype)
 
 
 def suits(weight: Tensor, rows: int) -> bool:

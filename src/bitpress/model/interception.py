@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..kernels import int8, int16
+from ..kernels import int8, int8_avx2, int16
 from ..kernels.groups import Groups
 from ..runtime.devices import cpu_has_fast_int8, cpu_has_fast_int16
 from .attention import attention
@@ -28,14 +28,15 @@ PRODUCTS: dict[Any, int] = {
 
 Observe = Callable[[str, Tensor, Groups | None], None]
 """Is given a parameter and its input, and for a stack of experts, whose tokens those are."""
-Integers = type[int8.Int8Linear] | type[int16.Int16Linear] | None
+IntegerLinear = int8.Int8Linear | int8_avx2.ByteLinear | int16.Int16Linear
+Integers = type[IntegerLinear] | None
 
 
 def fastest_integers(device: torch.device, *, rough: bool) -> Integers:
     """The integer matmul that is faster than floats here, if any. A `rough` one may have an error of 1%."""
-    if device.type == "cpu" and rough and cpu_has_fast_int8():
-        return int8.Int8Linear
-    return int16.Int16Linear if device.type == "cpu" and cpu_has_fast_int16() else None
+    if device.type == "cpu" and cpu_has_fast_int16():
+        return int8_avx2.ByteLinear if rough else int16.Int16Linear
+    return int8.Int8Linear if device.type == "cpu" and rough and cpu_has_fast_int8() else None
 
 
 class MatmulInterceptor(TorchFunctionMode):
@@ -63,7 +64,7 @@ class MatmulInterceptor(TorchFunctionMode):
         self._inputs, self._tap = inputs, tap
         self._model, self._observe, self._substitutes, self._in_bf16 = model, observe, substitutes or {}, in_bf16
         self._integers = integers
-        self._rounded: dict[object, int8.Int8Linear | int16.Int16Linear] = {}
+        self._rounded: dict[object, IntegerLinear] = {}
         self._at: dict[int, Linear] = {}
         self._stacks: dict[int, Linear] = {}
         for linear in linears:

@@ -4,11 +4,11 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
-from ...kernels import int16
+from ...kernels import avx2, int8_avx2, int16
 from ...runtime.devices import cpu_has_fast_int8, cpu_has_fast_int16, fast_float
 from ..engines import Gpu
 
@@ -26,7 +26,7 @@ class Rates:
     fine: float
     """The same in int16, where that is used."""
     small: float
-    """The same in int8 or int16."""
+    """The same in int8."""
     single: float
     """The same in float32."""
     memory: float
@@ -63,7 +63,10 @@ def measure_rates(device: torch.device, seconds: float = 0.01) -> Rates:
         values = torch.ones(side, side, dtype=dtype, device=device)
         if dtype == torch.int16:
             vectors = int16.columns_of(values)
-            return rate(2 * side**3, lambda: int16.products(vectors, vectors))
+            return rate(2 * side**3, lambda: avx2.products(vectors, vectors))
+        if dtype == torch.int8 and cpu_has_fast_int16():
+            vectors = int8_avx2.rows_of(values, torch.ones(side).numpy())
+            return rate(2 * side**3, partial(avx2.products, vectors, int8_avx2.for_the_right(vectors)))
         multiply = torch._int_mm if dtype == torch.int8 else torch.mm
         return rate(2 * side**3, lambda: multiply(values, values.T))
 
@@ -79,7 +82,7 @@ def measure_rates(device: torch.device, seconds: float = 0.01) -> Rates:
     return Rates(
         half=half,
         fine=fine,
-        small=product(torch.int8) if cpu and cpu_has_fast_int8() else fine,
+        small=product(torch.int8) if cpu and (cpu_has_fast_int8() or cpu_has_fast_int16()) else half,
         single=product(torch.float32),
         memory=rate(30 * wide[0].numel(), stream),
         calls=rate(200, lambda: [tiny.view(2, 4) + 1 for _ in range(100)]),
