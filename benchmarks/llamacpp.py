@@ -18,6 +18,7 @@ from bitpress.config.scheme_table import GGUF_LABELS
 
 LADDER = ["q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k"]
 OTHERS = [label for label in GGUF_LABELS if label not in LADDER]
+SIZED = ["q4_k_m", "q3_k_m", "q2_k"]
 ROWS, LENGTH = 32, 512
 
 
@@ -31,8 +32,10 @@ def quantize_theirs(label):
     )
 
 
-def quantize_ours(folder, labels):
-    options = ["--scheme", ",".join(labels), "--data", work / "rows.jsonl", "--overwrite"]
+def quantize_ours(folder, labels=(), sizes=()):
+    options = ["--scheme", ",".join(labels)] if labels else ["--format", "gguf"]
+    options += [word for size in sizes for word in ("--target-size", f"{size}B")]
+    options += ["--data", work / "rows.jsonl", "--overwrite"]
     options += ["--gguf-template", whole] * arguments.template
     return measure(*BITPRESS, model, work / folder, *options)
 
@@ -71,6 +74,17 @@ def others():
         quantize_theirs(label)
 
 
+def sized():
+    """The types are chosen for the sizes of llama.cpp's files."""
+    sizes = {label: file_of("theirs", label).stat().st_size for label in SIZED}
+    print(f"bitpress: three sizes {quantize_ours('sized', sizes=sizes.values())}", flush=True)
+    compare({label: next(work.glob(f"sized/{size}B/*.gguf")) for label, size in sizes.items()})
+
+
+def one_size():
+    print(f"bitpress: one size {quantize_ours('one-size', sizes=[file_of('theirs', 'q4_k_m').stat().st_size])}")
+
+
 def divergence(file, text):
     base = work / f"{text.name}.{arguments.chunks}.logits"
     common = ["-f", text, "-c", LENGTH, "--chunks", arguments.chunks, "-t", threads, "--kl-divergence-base", base]
@@ -84,18 +98,22 @@ def divergence(file, text):
 
 
 def judge():
+    compare({label: file_of("ours", label) for label in arguments.labels})
+
+
+def compare(ours):
     chats = (json.loads(line)["messages"] for line in arguments.chat.read_text().splitlines())
     (chat := work / "chat.txt").write_text("\n\n".join(turn["content"] for turns in chats for turn in turns))
     (work / "notes").mkdir(exist_ok=True)
     print("| Label | Size, ours / theirs | KL on prose, ours / theirs | KL on chat, ours / theirs |\n|---|---|---|---|")
-    for label in arguments.labels:
-        files = [file_of(side, label) for side in ("ours", "theirs")]
+    for label, own_file in ours.items():
+        files = [own_file, file_of("theirs", label)]
         pairs = ([divergence(file, text) for file in files] for text in (arguments.prose, chat))
         cells = " | ".join(f"{own:.4f} / {other:.4f} = {own / other:.2f}" for own, other in pairs)
         print(f"| `{label}` | {files[0].stat().st_size / files[1].stat().st_size:.4f} | {cells} |", flush=True)
 
 
-STEPS = {step.__name__: step for step in (theirs, one, ladder, others, judge)}
+STEPS = {step.__name__: step for step in (theirs, one, ladder, one_size, others, judge, sized)}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("work", type=Path)

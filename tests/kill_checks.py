@@ -10,7 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tiny import save_model, token_rows, weight_bytes
+from local_models import save_family
+from tiny import token_rows, weight_bytes
 
 import bitpress
 
@@ -19,13 +20,16 @@ JOBS = {
     "awq": {"method": "awq"},
     "aqlm": {"scheme": "aqlm-2x6", "effort": "fast"},
     "data-free": {"scheme": "nf4"},
+    "gguf": {"format": "gguf"},
+    "mlx": {"format": "mlx"},
+    "target": {"format": "gguf", "target_bits": 4},
 }
 FORK = multiprocessing.get_context("fork")
 
 
 def _quantize(source, out, options, started=None, resumed=None):
     def listen(event):
-        if started and event["phase"] == "Copying what is not quantized":
+        if started and event["phase"].startswith(("Copying", "Measuring")):
             started.set()
 
     data = {} if options.get("scheme") == "nf4" else {"data": token_rows(4, 64)}
@@ -52,7 +56,7 @@ def _run(function, *args, kill_after=None, **kwargs):
 def check(job, kills, work):
     """Returns how many layers each rerun found finished."""
     source, options, seeded = work / "source", JOBS[job] | {"max_shard_size": "300KB"}, random.Random(job)
-    _run(lambda started: save_model(source, num_hidden_layers=24 if job == "data-free" else 8, hidden_size=256))
+    _run(lambda started: save_family(source, "llama", num_hidden_layers=24 if job == "data-free" else 8))
     seconds = min(_run(_quantize, source, work / f"whole{attempt}", options) for attempt in range(2))
     found = []
     for number in range(kills):

@@ -11,6 +11,7 @@ _WEIGHTS_ONLY = [{"scheme": f"w{bits}a16"} for bits in (2, 3, 4, 8)]
 _BY_FORMAT = {
     "compressed-tensors": [
         *_WEIGHTS_ONLY,
+        *({"scheme": f"w{bits}a16"} for bits in (5, 6)),
         *({"scheme": scheme} for scheme in ("w8a8", "w4a8", "fp8", "fp8-block", "nvfp4", "mxfp4")),
         *({"scheme": scheme, "activations": "static"} for scheme in ("w8a8", "w4a8", "fp8")),
         *({"scheme": scheme, "activations": "none"} for scheme in ("fp8", "nvfp4", "mxfp4")),

@@ -20,7 +20,7 @@ from bitpress.methods.rtn import rtn
 
 GRIDS = [
     {"scheme": scheme, "group_size": 32, "asymmetric": asymmetric}
-    for scheme in ("w2a16", "w3a16", "w4a16", "w8a16")
+    for scheme in ("w2a16", "w3a16", "w4a16", "w5a16", "w6a16", "w8a16")
     for asymmetric in (False, True)
 ] + [{"group_size": -1}, {"group_size": -1, "asymmetric": True}, {"signed_scales": True}, {"method": "rtn"}]
 

@@ -65,6 +65,15 @@ def test_a_gpu_gives_what_a_cpu_does(kind, dtype, options, tmp_path, run, comput
         assert weight_bytes(run(source, device="cuda", **options).out) == weight_bytes(result.out)
 
 
+def test_a_gpu_measures_a_target_as_a_cpu_does(moe, run):
+    options = {"format": "mlx", "target_bits": 4, "data": ragged_rows(), "no_eval": True}
+    on_cpu = run(moe, **options)
+    with gpu():
+        result = run(moe, device="cuda", **options)
+    there, here = (json.loads((x.out / "bitpress_report.json").read_text())["target"] for x in (result, on_cpu))
+    assert there["predicted_kl"] == pytest.approx(here["predicted_kl"], rel=0.15)
+
+
 def mean_error(result):
     return fmean(json.loads((result.out / "bitpress_report.json").read_text())["weight_errors"].values())
 

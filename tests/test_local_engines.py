@@ -150,6 +150,14 @@ def test_llama_cpp_gives_the_logits_of_the_decoded_model(family, llama_cpp, last
     assert relative_error(last_logits(decoded)[1], wanted) < 1e-3
 
 
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "granite4", "deepseek_v3"])
+def test_llama_cpp_reads_the_types_of_a_target(family, llama_cpp, last_logits, run, tmp_path):
+    file = gguf_in(run(save_family(tmp_path / "source", family), format="gguf", target_bits=4.5, no_eval=True).out)
+    ids, found = last_logits(file)
+    with torch.no_grad():
+        assert relative_error(found, bitpress.load(file, dtype="float32", log_level="error")(ids).logits[0, -1]) < 0.1
+
+
 @pytest.mark.parametrize("pre", [*PATTERNS, "tokenizer.model", "tokenizer.json"])
 def test_llama_cpp_gives_the_tokenizers_ids(pre, llama_cpp, run, tmp_path):
     source = save_family(tmp_path / "source", "mistral", num_hidden_layers=1)
@@ -251,8 +259,9 @@ def test_llama_cpp_reads_a_split_file(last_logits, run, tmp_path):
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [
+        *((family, "target") for family in ("llama", "qwen3_moe", "granite4", "deepseek_v3")),
         *((family, "w4a16") for family in FAMILIES if family != "granitemoeshared"),
-        *(("qwen3_moe", f"w{bits}a16") for bits in (2, 3, 6, 8)),
+        *(("qwen3_moe", f"w{bits}a16") for bits in (2, 3, 5, 6, 8)),
         *((family, "mixed") for family in ("mixtral", "granite4")),
     ],
 )
@@ -262,7 +271,8 @@ def test_mlx_lm_gives_the_logits_of_the_decoded_model(family, scheme, python_wit
     (recipe := tmp_path / "recipe.toml").write_text(
         "[[layers]]\nmatch = ['*.layers.1.*', '*embed*']\nscheme = 'w6a16'\ngroup_size = 32"
     )
-    result = run(source, engine="mlx", no_eval=True, **{"recipe": recipe} if scheme == "mixed" else {"scheme": scheme})
+    options = {"mixed": {"recipe": recipe}, "target": {"target_bits": 5}}.get(scheme, {"scheme": scheme})
+    result = run(source, engine="mlx", no_eval=True, **options)
     assert result.engines == {"MLX": None}
     np.save(ids := tmp_path / "ids.npy", token_rows(2, 40, seed=1).numpy())
     call(python, OUTSIDE / "mlx_logits.py", result.out, ids, found := tmp_path / "logits.npy")

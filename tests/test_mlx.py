@@ -20,7 +20,7 @@ def decoded(tensors, module, bits):
     return (codes.unflatten(-1, (scales.shape[-2], -1)) * scales + biases).flatten(-2)
 
 
-@pytest.mark.parametrize("bits", sampled([2, 3, 4, 6, 8], [3, 4]))
+@pytest.mark.parametrize("bits", sampled([2, 3, 4, 5, 6, 8], [3, 4]))
 def test_experts_are_stacked_and_hold_the_solvers_numbers(bits, run, computed, tmp_path):
     source = save_family(tmp_path / "source", "mixtral", num_hidden_layers=1, hidden_size=128)
     result = run(source, engine="mlx", scheme=f"w{bits}a16", no_eval=True)

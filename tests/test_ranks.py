@@ -35,6 +35,7 @@ JOBS = {
     "frames and a cache": ("llama", {"scheme": "nvfp4", "kv_cache": "fp8"}),
     "best": ("qwen3_moe", {"effort": "best"}),
     "codebooks, tuned": ("llama", {"scheme": "aqlm-2x6", "effort": "best", "tolerance": 0.2}),
+    "a target": ("qwen3_moe", {"format": "mlx", "target_bits": 8.5}),
     "no data": ("granitemoe", {"scheme": "nf4", "data": None}),
 }
 
@@ -101,6 +102,13 @@ def test_three_ranks_do_as_well_as_one(three_ranks, run, name):
     assert [sum(layer["tokens_per_expert"]) for layer in ours["layers"]] == [
         sum(layer["tokens_per_expert"]) for layer in theirs["layers"]
     ]
+
+
+def test_three_ranks_measure_a_target_as_one_does(three_ranks, run):
+    job = dict(three_ranks["a target"])
+    outs = Path(job.pop("out")), run(job.pop("model"), **job).out
+    ours, theirs = (json.loads((out / "bitpress_report.json").read_text())["target"]["curve"] for out in outs)
+    assert [kl for _, kl in ours] == pytest.approx([kl for _, kl in theirs], rel=0.25)
 
 
 def test_a_rank_reads_only_its_own_experts(three_ranks):

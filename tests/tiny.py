@@ -126,7 +126,7 @@ def read_tensors(folder):
 
 
 def weight_bytes(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+    return {path.name: path.read_bytes() for path in [*folder.glob("*.safetensors"), *folder.glob("*.gguf")]}
 
 
 def quantization_config(folder):

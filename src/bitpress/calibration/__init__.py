@@ -23,6 +23,7 @@ SINK_ROWS_SHARE, MOST_SINK_ROWS = 1 / 16, 8192
 FAST_SHARE = 1 / 8
 FAST_LEAST_TOKENS, FAST_MOST_TOKENS = 4096, 16384
 FAST_ROW_LENGTH = 512  # many short rows say more than a few long ones, and their attention is cheaper
+GRADIENT_SHARE, LEAST_GRADIENT_TOKENS, MOST_GRADIENT_TOKENS = 1 / 8, 2048, 32768
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,13 @@ class Calibration:
             return []
         counts = Counter(chain.from_iterable(row.ids for row in self.rows))
         return [token for token, _ in counts.most_common(min(int(counts.total() * SINK_ROWS_SHARE), MOST_SINK_ROWS))]
+
+    def for_gradients(self) -> list[list[int]]:
+        """The share of the rows that a target is measured on, in short pieces."""
+        pieces = _in_pieces(self.rows, gradient_tokens(sum(len(row.ids) for row in self.rows)))
+        if not (kept := [piece.ids for piece in pieces if len(piece.ids) > 1]):
+            raise OptionError("A target is measured on next tokens, and no row has two tokens. Give it more --data.")
+        return kept
 
     def with_answers(
         self, lazy: LazyModel, options: Options, device: torch.device, progress: Progress
@@ -87,6 +95,11 @@ def prepare(
     return Calibration(rows, skipped, records, held_out(rows, chain(drawn, stream), encoder, options.generate))
 
 
+def gradient_tokens(tokens: float) -> float:
+    """How many of so many calibration tokens a target is measured on."""
+    return min(max(tokens * GRADIENT_SHARE, LEAST_GRADIENT_TOKENS), MOST_GRADIENT_TOKENS, tokens)
+
+
 def assumed(lazy: LazyModel, options: Options) -> Calibration:
     """Blank rows of the sizes that the options allow, to plan with."""
     length = min(filter(None, [options.seq_len or DEFAULT_LENGTH, lazy.context]))
@@ -110,8 +123,12 @@ def _fewer(rows: list[Tokens], generated: int) -> list[Tokens]:
     total = sum(len(row.ids) + generated for row in rows)
     if total <= FAST_LEAST_TOKENS:
         return rows
-    kept, room = [], min(max(total * FAST_SHARE, FAST_LEAST_TOKENS), FAST_MOST_TOKENS)
-    # Rows come in a random order. A row is cut into pieces only when there are too few of them to fill the share.
+    return _in_pieces(rows, min(max(total * FAST_SHARE, FAST_LEAST_TOKENS), FAST_MOST_TOKENS), generated)
+
+
+def _in_pieces(rows: list[Tokens], room: float, generated: int = 0) -> list[Tokens]:
+    """Rows come in a random order. A row gives a second piece only when there are too few to fill the `room`."""
+    kept = []
     for start in range(0, 1 if generated else max(len(row.ids) for row in rows), FAST_ROW_LENGTH):
         for row in rows:
             ids = row.ids if generated else row.ids[start : start + FAST_ROW_LENGTH]

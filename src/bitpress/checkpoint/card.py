@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from ..config.options import Options, flag
+from ..config.options import TARGETS, Options, flag
 from ..config.scheme_table import SCHEMES, family
 from ..result import NOT_CHECKED, Converted, Result, Verdict
 from .location import Location
@@ -98,7 +98,10 @@ def source_card(source: Location) -> tuple[dict[str, Any], str]:
 def _command(source: Location, recipe: Mapping[str, Any], data: Sequence[Mapping[str, str]]) -> str:
     defaults = Options().settings()
     chosen = {**recipe, "revision": source.commit, "data": [item["name"] for item in data if item["kind"] == "named"]}
-    words = ["bitpress", "quantize", source.name, "OUT", *(["--recipe", "recipe.toml"] if chosen.pop("layers") else [])]
+    words = ["bitpress", "quantize", source.name, "OUT"]
+    if any([chosen.pop("layers"), chosen.pop("types", None)]):
+        words += ["--recipe", "recipe.toml"]
+        chosen |= dict.fromkeys([*TARGETS, "context"])  # that file has the types which they gave
     implied = {"format": "compressed-tensors", "weight_scales": "group"}
     row = SCHEMES[family(recipe["scheme"])]
     defaults |= implied | ({} if row.dynamic or row.static else {"activations": "none"})

@@ -16,7 +16,8 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     for name in dict.fromkeys([*recipe, *new["recipe"]]):
         if (was := recipe.get(name)) != (now := new["recipe"].get(name)):
             what = "the recipe's [[layers]]" if name == "layers" else flag(name)
-            found.append(f"{what} was {_shown(was)} and is now {_shown(now)}")
+            said = f"{what} was {_shown(was)} and is now {_shown(now)}"
+            found.append("the recipe's [types] have changed" if name == "types" else said)
     hashes, new_hashes = ([item["sha256"] for item in items] for items in (data, new["data"]))
     # Data that is no file is hashed by its tokens, which other options change too.
     if hashes != new_hashes and (not found or {item["kind"] for item in data} == {"named"}):

@@ -35,6 +35,8 @@ class Output:
         self.folder = folder
         self.staging = folder / _WORK / "partial"
         self.journal = Journal(self.staging / ".journal")
+        self.measurements = Journal(folder / _WORK / "measured")
+        """Those for a target, which are made before the staging folder can be."""
         self._ready = folder / _WORK / "ready"
 
     def finished(self, job: Json) -> Json | None:
@@ -55,8 +57,7 @@ class Output:
         earlier = self.journal.job()
         return earlier if earlier and not changes(earlier, job) else None
 
-    def begin(self, job: Json, container: Container, overwrite: bool) -> None:
-        """Carry on with `job` if that is what the staging folder holds, and otherwise start it."""
+    def check_free_for(self, job: Json, overwrite: bool) -> None:
         if (manifest := self._manifest()) and not overwrite and not self.finished(job):
             raise BitpressError(
                 f"{self.folder} holds an earlier output, and {'; '.join(changes(manifest, job)) or 'it is damaged'}. "
@@ -68,6 +69,10 @@ class Output:
                 f"{self.folder} holds an unfinished run, but {'; '.join(differences)}. To carry on, repeat that run's "
                 "command. To start over, pass --overwrite."
             )
+
+    def begin(self, job: Json, container: Container, overwrite: bool) -> None:
+        """Carry on with `job` if that is what the staging folder holds, and otherwise start it."""
+        self.check_free_for(job, overwrite)
         if not (self.unfinished(job) and container.exists()):
             self._discard()
             self.staging.mkdir()
@@ -112,6 +117,7 @@ class Output:
         for name in [*sizes, MANIFEST]:
             with (self.staging / name).open("r+b") as file:
                 os.fsync(file.fileno())
+        self.measurements.discard()
         self.staging.rename(self._ready)
         self._promote()
 
@@ -123,6 +129,8 @@ class Output:
         """An unfinished run is kept only if it has finished a layer."""
         if not self.journal.job():
             self._discard()
+        if not self.measurements.job():
+            self.measurements.discard()
 
     def _promote(self) -> None:
         """Move `ready` into place. Any step can be repeated."""
@@ -205,7 +213,7 @@ def check_parent(folder: Path, outputs: Sequence[Path]) -> None:
     foreign = [path.name for path in others if not ((path / MANIFEST).exists() or (path / _WORK).exists())]
     if foreign:
         raise BitpressError(
-            f"{folder} holds {listing(foreign, 3)}, and is to hold a folder for each scheme. Choose a new or empty one."
+            f"{folder} holds {listing(foreign, 3)}, and is to hold a folder for each output. Choose a new or empty one."
         )
 
 

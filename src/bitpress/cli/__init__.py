@@ -95,7 +95,7 @@ def bitpress(
 @app.command(cls=_Command)
 @_with_flags(option.name for option in fields(Options))
 def quantize(
-    context: typer.Context,
+    ctx: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")],
     out: Out,
     as_json: AsJson = False,
@@ -105,7 +105,7 @@ def quantize(
     follows = options["workers"] is None and (launched := launch()) is not None and launched.rank > 0
     with _reporting(options):
         try:
-            results = _call("quantize", context, options, model, out)
+            results = _call("quantize", ctx, options, model, out)
         except QualityError as failure:
             _print([] if follows else failure.results, summaries.of_result, as_json)
             raise
@@ -115,7 +115,7 @@ def quantize(
 @app.command(cls=_Command)
 @_with_flags(option.name for option in fields(Options))
 def plan(
-    context: typer.Context,
+    ctx: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder. config.json is enough.")],
     trial: Annotated[
         bool, typer.Option("--trial", help="Quantize the first layer of each kind, and time that.")
@@ -125,7 +125,7 @@ def plan(
 ) -> None:
     """Say what quantize would make, what it would cost and which engines would load it."""
     with _reporting(options):
-        forecasts = _print(_call("plan", context, options, model, trial=trial), summaries.of_forecast, as_json)
+        forecasts = _print(_call("plan", ctx, options, model, trial=trial), summaries.of_forecast, as_json)
     raise typer.Exit(int(any(forecast.loads is False for forecast in forecasts)))
 
 
@@ -136,7 +136,7 @@ def plan(
     data="What to measure on, in any form that quantize takes. Default: built-in text.",
 )
 def evaluate(
-    context: typer.Context,
+    ctx: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="The unquantized model: a hub id or a folder.")],
     checkpoints: Annotated[list[str] | None, typer.Argument(metavar="[CHECKPOINT]...", help="Its copies.")] = None,
     protocol: Annotated[Literal["wikitext"] | None, typer.Option(help="Measure perplexity as the papers do.")] = None,
@@ -145,7 +145,7 @@ def evaluate(
 ) -> None:
     """Measure checkpoints against their source, side by side."""
     with _reporting(options):
-        found = _call("evaluate", context, options, source, *checkpoints or (), protocol=protocol)
+        found = _call("evaluate", ctx, options, source, *checkpoints or (), protocol=protocol)
         _print(found, summaries.of_evaluation, as_json)
     raise typer.Exit(0 if all(verdict.passed for verdict in found.checkpoints.values()) else POOR_QUALITY)
 
@@ -153,7 +153,7 @@ def evaluate(
 @app.command(cls=_Command)
 @_with_flags(CHECK_OPTIONS, engine="An engine that has to load it.")
 def check(
-    context: typer.Context,
+    ctx: typer.Context,
     checkpoint: Checkpoint,
     source: Annotated[str | None, typer.Option(metavar="MODEL", help="The model that it was made from.")] = None,
     as_json: AsJson = False,
@@ -161,14 +161,14 @@ def check(
 ) -> None:
     """Audit a quantized checkpoint from any tool, without a GPU."""
     with _reporting(options):
-        (audit,) = _print(_call("check", context, options, checkpoint, source=source), summaries.of_audit, as_json)
+        (audit,) = _print(_call("check", ctx, options, checkpoint, source=source), summaries.of_audit, as_json)
     raise typer.Exit(int(not audit.passed))
 
 
 @app.command(cls=_Command)
 @_with_flags(CONVERT_OPTIONS)
 def convert(
-    context: typer.Context,
+    ctx: typer.Context,
     checkpoint: Annotated[
         str, typer.Argument(metavar="CHECKPOINT", help="A quantized model, or with --for an adapter.")
     ],
@@ -182,13 +182,13 @@ def convert(
 ) -> None:
     """Repack a quantized checkpoint in another format without loss, or fit a LoRA adapter to one."""
     with _reporting(options):
-        found = _call("convert", context, options, checkpoint, out, format=format, for_=for_)
+        found = _call("convert", ctx, options, checkpoint, out, format=format, for_=for_)
         _print(found, summaries.of_conversion, as_json)
 
 
-def _call(function: str, context: typer.Context, options: dict[str, Any], *args: str, **own: Any) -> Any:
+def _call(function: str, ctx: typer.Context, options: dict[str, Any], *args: str, **own: Any) -> Any:
     # Only what was typed, so that defaults do not outrank a recipe.
-    sources = {name: context.get_parameter_source(name) for name in options}
+    sources = {name: ctx.get_parameter_source(name) for name in options}
     given = {name: options[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
     Options(**given)  # a mistake in the flags should not wait for the imports
     if options["log_level"] != "debug":

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec
 
 import torch
 
-from ..config.options import Options
+from ..config.options import TARGETS, Options
 from ..errors import OptionError, listing, reporting_disk_errors
 from ..runtime.devices import using_threads
 from ..runtime.heap import use_one_arena
@@ -37,6 +37,10 @@ def running(options: Options, disk: Path | str) -> Iterator[Progress]:
         Progress(options.log_level, options.progress) as progress,
     ):
         yield progress
+
+
+def asks_for_list(options: Mapping[str, Any]) -> bool:
+    return any(isinstance(options.get(name), list) for name in ("scheme", *TARGETS))
 
 
 def only(names: Collection[str], given: Mapping[str, Any]) -> Options:

@@ -29,7 +29,7 @@ from ..planning.unused import check_options
 from ..result import Forecast
 from ..runtime import devices
 from ..runtime.progress import Progress
-from . import P, running, show_options
+from . import P, asks_for_list, running, show_options
 
 RATE_SECONDS = 0.1  # to measure each of the machine's rates
 
@@ -76,6 +76,9 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
         seconds, tried = seconds_in_all(passes), None
         if trial:
             seconds, tried = run_trial(passes, calibration, progress)
+        if chosen.targets:
+            seconds += passes[0].measuring()
+            progress.note("The types for a target follow from a measurement, so these figures are for a guess at them.")
         fits = [planner.fitting.fits(recipe, one) for recipe, one in zip(wanted, plans, strict=True)]
 
     forecasts = [
@@ -96,7 +99,7 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
         )
         for one, fit in zip(plans, fits, strict=True)
     ]
-    return forecasts if len(forecasts) > 1 or isinstance(options.get("scheme"), list) else forecasts[0]
+    return forecasts if len(forecasts) > 1 or asks_for_list(options) else forecasts[0]
 
 
 def _source(location: Location, options: Options, progress: Progress) -> Source:
@@ -152,7 +155,7 @@ def _projection(workloads: list[Workload], gpu: engines.Gpu | None, options: Opt
     return {
         "gpu": gpu.name,
         "workers": options.workers or 1,
-        "seconds": round(seconds_in_all(passes)),
+        "seconds": round(seconds_in_all(passes) + passes[0].measuring() * bool(options.targets)),
         "gpu_memory_bytes": budget.gpu_peak,
         "bytes_sent_per_layer": round(max(one.moved(layer) for one in passes for layer in set(one.work.layers))),
     }

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Protocol, cast, overload
@@ -32,6 +32,7 @@ from ..pipeline import dump
 from ..pipeline.job import Job
 from ..pipeline.loop import write_tensors
 from ..pipeline.publishing import publish, use_of
+from ..pipeline.sensitivity import measure_harms
 from ..pipeline.writer import OutputWriter
 from ..planning import engines
 from ..planning import recipe as recipes
@@ -46,7 +47,7 @@ from ..runtime import devices
 from ..runtime.display import duration, size
 from ..runtime.heap import use_one_arena
 from ..runtime.progress import Progress
-from . import P, show_options
+from . import P, asks_for_list, show_options
 
 FIRST_RELEASE = "0.1.0"
 
@@ -68,8 +69,8 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
     """Quantize `model`, a hub id or a folder, into the folder `out`, or carry on where an earlier call stopped.
 
     The keywords are the command's flags; see `Options`. Foreseeable failures raise `BitpressError`, and an output that
-    fails its verdict raises `QualityError`. A list of schemes gives a list of results, and if there are several, each
-    has a folder of its own inside `out`.
+    fails its verdict raises `QualityError`. A list of schemes or targets gives a list of results, and if there are
+    several, each has a folder of its own inside `out`.
     """
     began, folder = time.monotonic(), expanded(out)
     chosen, wanted = recipes.resolve(options)
@@ -85,7 +86,7 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
             ranks.report_to(progress)
             data = find_sources(chosen) if ranks.is_main and any(recipe.needs_data for recipe in wanted) else []
             check_options(chosen, wanted, device, progress)
-            folders = [folder / recipe.main.scheme.name if len(wanted) > 1 else folder for recipe in wanted]
+            folders = [folder / recipe.name if len(wanted) > 1 else folder for recipe in wanted]
             if len(wanted) > 1 and ranks.is_main:
                 check_parent(folder, folders)
             try:
@@ -98,7 +99,7 @@ def quantize(model: StrPath, out: StrPath, **options: Any) -> Result | list[Resu
         seconds = time.monotonic() - began
         results = ranks.broadcast([replace(x, out=path, seconds=seconds, notes=progress.notes) for path, x in found])
     _check_verdicts(results := [result.held_to(chosen.max_kl) for result in results], chosen.max_kl)
-    return results if len(wanted) > 1 or isinstance(options.get("scheme"), list) else results[0]
+    return results if len(wanted) > 1 or asks_for_list(options) else results[0]
 
 
 def _work(model: StrPath, out: StrPath, options: dict[str, Any]) -> None:
@@ -133,6 +134,10 @@ class _Run:
             self._check_same_job(plans.values())
             calibration = ranks.broadcast(prepare(self.data, planner.lazy, options, progress))
             records = {output: self._record(source, plan, calibration, output) for output, plan in plans.items()}
+            for output in (output for output in outputs if plans[output].sizing):
+                earlier = ranks.broadcast(ranks.is_main and output.earlier(options.overwrite))
+                if earlier and not changes(earlier, records[output]):
+                    plans[output] = self._with_choice(planner, plans[output], records[output], earlier["choice"])
 
             results: dict[Output, Result] = {}
             for output in outputs:
@@ -153,14 +158,28 @@ class _Run:
         several: bool,
     ) -> dict[Output, Result]:
         options, device, progress, ranks = self.options, self.device, self.progress, self.ranks
-        source, workloads = planner.lazy.source, planner.passes(list(plans.values()), calibration, ranks)
-        caps = Caps.of(options, device, ranks.local_size)
-        earlier = [record["rung"] for output in plans if (record := output.unfinished(records[output]))]
-        budget = budget_for(workloads, caps, device, first_level=max(earlier, default=0))
-        # It decides which Hessians are pooled in which run of a block, so all ranks need the same.
-        budget = replace(budget, statistics=min(ranks.all_gather(budget.statistics)))
-        passes = [Timing(work, measure_rates(device), budget) for work in workloads]
+        source, caps = planner.lazy.source, Caps.of(options, device, ranks.local_size)
+        answered = cache(partial(self._fetched, planner, calibration))
 
+        def passes_of(plans: Mapping[Output, Plan]) -> list[Timing]:
+            workloads = planner.passes(list(plans.values()), calibration, ranks)
+            earlier = [record["rung"] for output in plans if (record := output.unfinished(records[output]))]
+            budget = budget_for(workloads, caps, device, first_level=max(earlier, default=0))
+            # It decides which Hessians are pooled in which run of a block, so all ranks need the same.
+            budget = replace(budget, statistics=min(ranks.all_gather(budget.statistics)))
+            return [Timing(work, measure_rates(device), budget) for work in workloads]
+
+        if sizings := {output: plan.sizing for output, plan in plans.items() if plan.sizing}:
+            for output in plans if ranks.is_main else ():
+                output.check_free_for(records[output], options.overwrite)
+            first, timing = next(iter(sizings)), passes_of(plans)[0]
+            with devices.capped(device, caps.allocator):
+                job = Job(timing, answered(), progress)
+                harms = measure_harms(job, sizings[first].units, first.measurements, records[first])
+            chosen = {x: self._with_choice(planner, plans[x], records[x], sizings[x].choose(harms)) for x in sizings}
+            plans = {**plans, **chosen}
+        passes = passes_of(plans)
+        budget = passes[0].budget
         containers = {output: plan.container(output.staging, ranks.size > 1) for output, plan in plans.items()}
         _check_room_for_activations(budget)
         if ranks.is_main:
@@ -183,17 +202,29 @@ class _Run:
                 writer = OutputWriter(plan, containers[output], output.journal, device, ranks, _dump(plan, several))
                 writers[output] = writing.enter_context(writer)
             self._announce(passes, list(writers.values()))
-            if absent := source.absent_bytes():
-                progress.phase("Downloading", absent)
-                source.download(progress.reach)
             writing.enter_context(devices.capped(device, caps.allocator))
-            if options.generate:
-                answered = ranks.is_main and calibration.with_answers(planner.lazy, options, device, progress)
-                calibration = ranks.broadcast(answered or calibration)
             for timing in passes:
-                write_tensors(job := Job(timing, calibration, progress), list(writers.values()))
+                write_tensors(job := Job(timing, answered(), progress), list(writers.values()))
         ranks.barrier()
         return {output: publish(job, output, one, records[output]) for output, one in writers.items() if ranks.is_main}
+
+    def _fetched(self, planner: Planner, calibration: Calibration) -> Calibration:
+        """Downloads the weights. Returns the calibration with any answers, which need them."""
+        source, progress = planner.lazy.source, self.progress
+        if absent := source.absent_bytes():
+            progress.phase("Downloading", absent)
+            source.download(progress.reach)
+        if not self.options.generate:
+            return calibration
+        answered = self.ranks.is_main and calibration.with_answers(planner.lazy, self.options, self.device, progress)
+        return self.ranks.broadcast(answered or calibration)
+
+    def _with_choice(self, planner: Planner, guess: Plan, record: dict[str, Any], choice: dict[str, Any]) -> Plan:
+        """The plan with the types that were chosen for its target. The choice goes into the `record`."""
+        assert guess.sizing is not None
+        record["choice"], plan = choice, guess.sizing.retyped(choice["types"])
+        self._vet(planner, plan.recipe, plan)
+        return plan
 
     def _announce(self, passes: Sequence[Timing], writers: Sequence[OutputWriter]) -> None:
         budget, resumed = passes[0].budget, max(writer.resumed for writer in writers)
@@ -209,12 +240,16 @@ class _Run:
             self.progress.note(f"Carrying on after the {resumed} layers that an earlier run finished.")
 
     def _plan(self, planner: Planner, recipe: recipes.Recipe, output: Output) -> Plan:
-        progress, engine = self.progress, engines.Serving.of(recipe.options).engine
+        progress = self.progress
         earlier = self.ranks.broadcast(self.ranks.is_main and output.earlier(self.options.overwrite))
         if earlier and earlier.get("bitpress") == FIRST_RELEASE and _is_same_job(planner, recipe, earlier):
             recipe = recipe.in_first_release()
             progress.note(f"Keeping the method of the run that bitpress {FIRST_RELEASE} began here.")
-        plan = planner.plan(recipe, progress)
+        self._vet(planner, recipe, plan := planner.plan(recipe, progress))
+        return plan
+
+    def _vet(self, planner: Planner, recipe: recipes.Recipe, plan: Plan) -> None:
+        progress, engine = self.progress, engines.Serving.of(recipe.options).engine
         if engine is None:
             engines.announce(plan.format.name, plan.contents, engines.Serving.of(recipe.options), progress)
         elif (fit := planner.fitting.fit(recipe, plan, engine)).loads is None:
@@ -222,8 +257,8 @@ class _Run:
         elif not fit.loads:
             otherwise = " Without --engine, bitpress.load gives the output as a transformers model."
             raise BitpressError(f"{engine} {fit.objection}{otherwise * (engine == 'transformers')}")
-        progress.note(f"The quantized weights will take {plan.bits_per_weight:.2f} bits each, all told.")
-        return plan
+        if not plan.sizing:
+            progress.note(f"The quantized weights will take {plan.bits_per_weight:.2f} bits each, all told.")
 
     def _record(self, source: Source, plan: Plan, calibration: Calibration, output: Output) -> dict[str, Any]:
         record = _record(source, plan, calibration)
@@ -273,7 +308,7 @@ def _check_room_for_activations(budget: Budget) -> None:
 def _dump(plan: Plan, several: bool) -> dump.Dump | None:
     if plan.options.dump is None:
         return None
-    return dump.Dump(expanded(plan.options.dump) / (plan.recipe.main.scheme.name if several else ""))
+    return dump.Dump(expanded(plan.options.dump) / (plan.recipe.name if several else ""))
 
 
 def _check_verdicts(results: list[Result], max_kl: float | None) -> None:

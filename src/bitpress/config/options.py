@@ -39,6 +39,9 @@ EVAL_OPTIONS = (
     *("device", "dtype", "max_memory", "max_gpu_memory", "base", "gguf_template", "trust_remote_code", *_EVERYWHERE),
 )
 
+FIT = "fit"
+TARGETS = ("target_size", "target_bits")
+
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 
 
@@ -84,6 +87,20 @@ class Options:
         metavar="FILE",
         flag_type=str,
         recipe=False,
+    )
+    target_size: str | int | Sequence[str | int] | None = _option(
+        None,
+        "Size",
+        "Give each matrix the type that makes the best model in weight files of this size, such as 18GB. "
+        "fit fills --gpu. Several share one measurement, and get a folder each inside OUT.",
+        metavar="SIZE",
+        flag_type=list[str],
+    )
+    target_bits: float | Sequence[float] | None = _option(
+        None, "Size", "The same for so many bits a quantized weight, scales included.", metavar="B", flag_type=list[str]
+    )
+    context: int | None = _option(
+        None, "Size", "For --target-size fit: the tokens that the cache has to hold.", metavar="N", least=1
     )
     activations: Literal["dynamic", "static", "none"] | None = _option(
         None, "Scheme", "A scale per token, one per tensor that is measured now, or 16 bits. Default: dynamic."
@@ -254,6 +271,8 @@ class Options:
                 raise OptionError(
                     f"--scheme is {scheme!r}; choose one of {', '.join(SCHEMES)} (1 to 8 codebooks of 2 to 16 bits)."
                 )
+        if self.targets and len(self.schemes) > 1:
+            raise OptionError("A target chooses the types itself, so it takes one --scheme at most.")
         if self.seed >= 2**63:
             raise OptionError(f"--seed is {self.seed}; it must be below 2**63.")
         if self.alpha is not None and self.alpha > 1:
@@ -282,6 +301,21 @@ class Options:
     def schemes(self) -> tuple[str, ...]:
         names = (name.strip().lower() for text in texts("scheme", self.scheme) for name in text.split(","))
         return tuple(dict.fromkeys(names))
+
+    @property
+    def targets(self) -> dict[str, dict[str, Any]]:
+        """The options for each target alone, by a name for its folder."""
+        found: dict[str, dict[str, Any]] = {}
+        for size in _words("target_size", self.target_size):
+            size = FIT if size.lower() == FIT else size.replace(" ", "")
+            if size != FIT:
+                parse_size(size, "target_size")
+            found[size] = {"target_size": size, "target_bits": None}
+        for bits in _words("target_bits", self.target_bits):
+            if not (re.fullmatch(r"\d{1,2}(\.\d*)?", bits) and float(bits)):
+                raise OptionError(f"--target-bits is {bits!r}; write a number of bits such as 3.5.")
+            found[f"{float(bits):g}bit"] = {"target_size": None, "target_bits": float(bits)}
+        return found
 
     def settings(self) -> dict[str, Any]:
         """The options that shape the output, as JSON values."""
@@ -321,6 +355,14 @@ def texts(name: str, value: Any) -> tuple[str, ...]:
     if not all(isinstance(text, str) for text in found):
         raise OptionError(f"{flag(name)} is {value!r}; it must be text or a list of texts.")
     return found
+
+
+def _words(name: str, value: Any) -> list[str]:
+    """One value or several. A comma between digits could be a decimal one, so only a list gives several."""
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    if not (words := [str(one).strip() for one in (value if several else [value])]):
+        raise OptionError(f"{flag(name)} is empty; give it a value, or leave it out.")
+    return [] if value is None else words
 
 
 def _choices(kind: Any) -> tuple[str, ...]:

@@ -48,6 +48,7 @@ SCHEMES = {
     "w2a16": Row(_grid("IntGrid", 128, 2), _INTEGER),
     "w3a16": Row(_grid("IntGrid", 128, 3), _INTEGER, smoothing="awq"),
     "w4a16": Row(_INT4, _INTEGER, smoothing="awq"),
+    "w5a16": Row(_grid("IntGrid", 128, 5), _INTEGER),
     "w6a16": Row(_grid("IntGrid", 128, 6), _INTEGER),
     "w8a16": Row(_grid("IntGrid", 128, 8), _INTEGER),
     "w8a8": Row(_INT8, _EIGHT, "gptq", "smoothquant", _INT8, _INT8_TENSOR, weight_only=False),

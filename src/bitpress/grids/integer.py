@@ -9,7 +9,8 @@ from .base import Grid, storable
 from .floating import to_e4m3
 from .levels import E4M3, IntLevels
 
-_SPANS = {2: (0.2, 1.0, 32), 3: (0.35, 1.1, 48), 4: (0.5, 1.2, 56), 8: (0.97, 1.06, 16)}
+_SPANS = {2: (0.2, 1.0, 32), 3: (0.35, 1.1, 48), 4: (0.5, 1.2, 56)}
+_SPANS |= {5: (0.75, 1.15, 40), 6: (0.88, 1.1, 28), 8: (0.97, 1.06, 16)}
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,14 @@ class Forward(threading.Thread):
         offload: ActivationOffload,
         to_end: bool,
         to_head: bool,
+        gradients: bool,
     ) -> None:
-        """Unless it goes on `to_end`, it stops after the last block. One that does shows if the model loops."""
+        """Unless it goes on `to_end`, it stops after the last block. One that does shows if the model loops.
+
+        With `gradients`, the code between the blocks records its graph.
+        """
         super().__init__(daemon=True)
+        self._gradients = gradients
         self.call: Call | None = None
         self.padding, self.tokens, self.length = Padding(batch.lengths, device), sum(batch.lengths), batch.ids.shape[1]
         self._model, self._inputs, self._depth = lazy.model, batch.inputs(device), len(lazy.blocks)
@@ -117,7 +122,7 @@ class Forward(threading.Thread):
         # A thread that used several cores would keep a pool of workers of its own, and there are hundreds.
         use_one_core()
         try:
-            with torch.no_grad(), _ProductsOnMainThread() as products:
+            with torch.set_grad_enabled(self._gradients), _ProductsOnMainThread() as products:
                 returned = self._model(**self._inputs, use_cache=False)
             self._logits = getattr(returned, "logits", None)
             if self._to_head:  # a classifier scores every token in its last product, and then keeps one
@@ -168,6 +173,7 @@ def paused(
     offload: ActivationOffload,
     to_head: bool = False,
     report: Callable[[float], None] = lambda _: None,
+    gradients: bool = False,
 ) -> Iterator[list[Forward]]:
     """Start a forward pass for each batch, and yield them all waiting at their first block."""
     stops = [*lazy.blocks, *filter(None, [lazy.model.get_output_embeddings()])]
@@ -178,7 +184,7 @@ def paused(
         module.forward = partial(_pause, index)
     try:
         for batch in batches:
-            forwards.append(Forward(lazy, batch, device, offload, not forwards, to_head))
+            forwards.append(Forward(lazy, batch, device, offload, not forwards, to_head, gradients))
             forwards[-1].start()
             forwards[-1]._wait()
             report(1)

@@ -28,6 +28,15 @@ class Head:
 
     def logits(self, forward: Forward, step: int) -> Iterator[Tensor]:
         """`[step, vocabulary]` at a time, for every token but the last of each row. This ends the forward pass."""
+        states, finish = self.ended(forward)
+        return (finish(self.product(chunk)).reshape(len(chunk), -1) for chunk in states.split(step))
+
+    def product(self, states: Tensor) -> Tensor:
+        head: Any = self._lazy.head
+        return type(head).forward(head, states[None])
+
+    def ended(self, forward: Forward) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The head's inputs for those tokens, and what the model does to its `product` to make logits."""
         head, call = self._lazy.head, forward.call
         name = type(self._lazy.model).__name__
         if head is None or call is None or len(call.args) != 1 or call.args[0].is_meta or call.args[0].dim() != 3:
@@ -36,13 +45,12 @@ class Head:
         whole, states = call.args[0].shape[:2] == forward.padding.shape, call.args[0][0, :1].clone()
         if whole:
             states = torch.cat([row[: n - 1] for row, n in zip(call.args[0], forward.padding.lengths, strict=True)])
-        sample = type(head).forward(head, states[None, :1]).as_subclass(_Traced)
+        sample = self.product(states[:1].detach()).as_subclass(_Traced)
         sample.replay = lambda logits: logits
         finished = forward.finish(sample)
         if not (isinstance(finished, _Traced) and whole):
             raise Unscorable(f"What {name} does around its output head cannot be followed, so it cannot be scored.")
-        for chunk in states.split(step):
-            yield finished.replay(type(head).forward(head, chunk[None])).reshape(len(chunk), -1)
+        return states, finished.replay
 
 
 class _Traced(Tensor):

@@ -87,7 +87,7 @@ class MatmulInterceptor(TorchFunctionMode):
         place = PRODUCTS[func]
         x, weight = args[place : place + 2]
         if x.shape[-1] == linear.shape[1]:  # or the weight is used the other way round
-            x = self._input(linear, x, weight, args[2] if func is grouped_product else None)
+            x = self._input(linear, x, groups_of(linear, func, args), weight.dim() == 3 and func is not grouped_product)
         if (substitute := self._substitutes.get(linear.parameter)) is not None:
             offset = weight.storage_offset() - linear.stored(self._model).storage_offset()
             weight = substitute.as_strided(weight.shape, weight.stride(), offset)
@@ -96,15 +96,16 @@ class MatmulInterceptor(TorchFunctionMode):
         args = (*args[:place], x, weight, *args[place + 2 :])
         return func(*args, **kwargs) if kwargs else self._fastest(func, args)
 
-    def _input(self, linear: Linear, x: Tensor, weight: Tensor, groups: Groups | None) -> Tensor:
-        """Shows the input to the observer, and returns it as the product is to have it."""
-        if linear.expert is None:
+    def _input(self, linear: Linear, x: Tensor, groups: Groups | None, dense: bool) -> Tensor:
+        """Shows the input to the observer, and returns it as the product is to have it.
+
+        A `dense` product takes every expert at once, with zeros for the others' tokens.
+        """
+        if groups is None:
             if self._observe:
                 self._observe(linear.parameter, x, None)
             return self._inputs[linear.slot](x) if self._inputs and linear.slot in self._inputs else x
         rows = x.reshape(-1, x.shape[-1])
-        dense = groups is None and weight.dim() == 3  # every expert at once, with zeros for others' tokens
-        groups = groups or (Groups(0, [x.shape[1]] * len(x)) if dense else Groups(linear.expert, [len(rows)]))
         if self._observe and dense:
             routed = x.any(-1)
             self._observe(linear.parameter, x[routed], Groups(0, routed.sum(1).tolist()))
@@ -143,6 +144,16 @@ class MatmulInterceptor(TorchFunctionMode):
         output = self._rounded[key](rows).view(*x.shape[:-1], -1).to(x.dtype)
         biases = [bias for bias in (*args[:place], *args[place + 2 :]) if bias is not None]
         return output.add_(*biases) if biases else output
+
+
+def groups_of(linear: Linear, func: Any, args: Any) -> Groups | None:
+    """Whose tokens the input of this product has, if the linear is in a stack of experts."""
+    x, weight = args[PRODUCTS[func] :][:2]
+    if linear.expert is None:
+        return None
+    if func is grouped_product:
+        return args[2]
+    return Groups(0, [x.shape[1]] * len(x)) if weight.dim() == 3 else Groups(linear.expert, [x.shape[:-1].numel()])
 
 
 def _multiply(product: Any, *operands: Any) -> Tensor:

@@ -14,11 +14,9 @@ from ..methods.gptq import HessianFactor, factorize, gptq
 from ..methods.observers import InputObserver, Needs, Statistics
 from ..methods.rtn import outer_scales_of, searched
 from ..model.forward import Forward, waiting_at
-from ..runtime.devices import for_packing
+from ..runtime.devices import for_packing, weights_at_once
 from .job import Job
 from .writer import OutputWriter
-
-CHUNK = 2**21  # weights that are solved at once
 
 
 def write_ends(job: Job, writers: Sequence[OutputWriter], batches: Sequence[Forward] = ()) -> None:
@@ -54,7 +52,7 @@ def write_ends(job: Job, writers: Sequence[OutputWriter], batches: Sequence[Forw
 
 
 def _chunks(outputs: int, width: int, device: torch.device) -> list[slice]:
-    step = max(CHUNK * (1 if device.type == "cpu" else 16) // width, 1)
+    step = max(weights_at_once(device) // 2 // width, 1)  # the solver holds more for each than an encoder does
     return [slice(start, start + step) for start in range(0, outputs, step)]
 
 

@@ -71,7 +71,7 @@ def publish(job: Job, output: Output, writer: OutputWriter, about: dict[str, Any
         rescaling.write(output.staging, record.rescaled, record.vectors)
         progress.note("Channels are rescaled. To fit an adapter of the source: bitpress convert ADAPTER NEW --for OUT")
     recipes.write(output.staging, plan.recipe, [item["name"] for item in about["data"] if item["kind"] != "built-in"])
-    write_report(output.staging, job, writer, record, result)
+    write_report(output.staging, job, writer, record, result, about.get("choice"))
     card = model_card(source.location, about["recipe"], about["data"], result)
     output.publish(about | {"result": result.to_dict()}, card)
     return replace(result, resumed_layers=writer.resumed)

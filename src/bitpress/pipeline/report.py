@@ -1,6 +1,7 @@
 """`bitpress_report.json`, and the page that shows it. Both hold names and numbers only: no text, notes or paths."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +16,7 @@ from ..config.schemes import Scheme
 from ..model.linears import Linear
 from ..model.siblings import in_any_expert
 from ..planning.plan import Plan
+from ..planning.types import unit_of
 from ..result import Result
 from ..runtime.devices import CPU, peak_memory
 from ..runtime.display import size
@@ -24,10 +26,14 @@ from .writer import OutputWriter, Record
 VERSION = 1
 NAME = "bitpress_report"
 FAR, NEGLIGIBLE = 2.5, 0.05  # a relative error stands out above FAR times the median, unless it is below this
+LEAST_KL = 1e-9
 _SUMMARY = ("scheme", "method", "format", "group_size", "linears", "quantized_share", "bits_per_weight", "size_bytes")
 
 
-def write_report(folder: Path, job: Job, writer: OutputWriter, record: Record, result: Result) -> None:
+def write_report(
+    folder: Path, job: Job, writer: OutputWriter, record: Record, result: Result, choice: dict[str, Any] | None
+) -> None:
+    """`choice` is a target's, as `Sizing.choose` gives it."""
     job.progress.step(None)
     report = {
         "version": VERSION,
@@ -40,6 +46,8 @@ def write_report(folder: Path, job: Job, writer: OutputWriter, record: Record, r
         "tensors": record.errors,
         "weight_errors": record.weight_errors or record.errors,
         "moved_far": moved_far(writer.plan, record),
+        "target": choice and {key: value for key, value in choice.items() if key != "types"},
+        "types": _types(writer.plan),
         "seconds": {phase.lower(): round(seconds, 2) for phase, seconds in job.progress.seconds.items()},
         "ranks": job.ranks.size,
         "resumed_layers": writer.resumed,
@@ -56,7 +64,9 @@ def write_report(folder: Path, job: Job, writer: OutputWriter, record: Record, r
     pages.filters |= {"size": size, "percent": "{:.1%}".format, "count": "{:,}".format}
     page = pages.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
     projections = list(dict.fromkeys(name for layer in report["layers"] for name in layer["projections"]))
-    html = page.render(report, projections=projections, grade=result.verdict and result.verdict.grade)
+    html = page.render(
+        report, projections=projections, plot=choice and _plot(choice), grade=result.verdict and result.verdict.grade
+    )
     (folder / f"{NAME}.html").write_text(html, "utf-8", "replace")
 
 
@@ -74,6 +84,34 @@ def moved_far(plan: Plan, record: Record) -> dict[str, float]:
         limit = max(FAR * median(errors.values()), NEGLIGIBLE)
         found |= {name: error for name, error in errors.items() if error > limit}
     return found
+
+
+def _types(plan: Plan) -> dict[str, dict[str, Any]]:
+    """The type and the bits of each unit that a recipe or a target gave one."""
+    types, bits, weights = plan.recipe.all_types, Counter[str](), Counter[str]()
+    for name, spec in plan.layout.items() if types else ():
+        module, _, part = name.rpartition(".")
+        bits[unit_of(plan.format, module)] += 8 * spec.nbytes * (part != "bias")
+    for name, shape in plan.contents.shapes.items() if types else ():
+        weights[unit_of(plan.format, name)] += math.prod(shape)
+    return {x: {"type": types[x], "bits": round(bits[x] / weights[x], 3)} for x in weights if x in types}
+
+
+def _plot(choice: dict[str, Any]) -> dict[str, Any]:
+    """Places in percent of the picture: size to the right, and the KL's logarithm upward."""
+    points = [(count, math.log10(max(kl, LEAST_KL))) for count, kl in choice["curve"]]
+    (left, *_, right), heights = [count for count, _ in points], [height for _, height in points]
+    low, high = math.floor(min(heights)), math.floor(max(heights)) + 1
+
+    def place(count: float, height: float) -> tuple[float, float]:
+        return round(100 * (count - left) / max(right - left, 1), 2), round(100 * (high - height) / (high - low), 2)
+
+    return {
+        "line": [place(*point) for point in points],
+        "chosen": place(choice["size_bytes"], math.log10(max(choice["predicted_kl"], LEAST_KL))),
+        "levels": {f"{10.0**height:g}": place(left, height)[1] for height in range(low, high + 1)},
+        "sizes": {25 * step: size(left + (right - left) * step / 4) for step in range(5)},
+    }
 
 
 def _layer(job: Job, index: int, linears: Sequence[Linear], record: Record) -> dict[str, Any]:

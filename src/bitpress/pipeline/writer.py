@@ -99,6 +99,8 @@ class OutputWriter:
     def copy(self, tensors: Mapping[str, Tensor]) -> None:
         """`tensors` have the source's names."""
         self.write({self.plan.copies[name]: tensor for name, tensor in tensors.items()})
+        if self.plan.blueprint and tensors:  # it may round them, and without OpenMP Numba takes one thread at a time
+            self.flush()
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():

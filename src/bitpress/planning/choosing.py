@@ -23,6 +23,7 @@ from ..runtime.progress import Progress
 from .engines import Serving, to_add, to_leave, usual_reader
 from .plan import FOR_ENGINE, ODD_SHAPE, SKIPPED, Plan
 from .recipe import GROUP_SIZES, Recipe, Rule, scale_dtype
+from .types import unit_of, with_type
 
 ODD_SHARE = 0.05  # at most this share of the weights is left for its shape, unless the user chose the group size
 _UNASKED = (kinds.OUTSIDE, kinds.SHARED, kinds.NOT_LINEAR, kinds.CONVERTED, kinds.UNUSED, ODD_SHAPE)
@@ -55,6 +56,7 @@ def choose(lazy: LazyModel, found: Found, recipe: Recipe, dtype: torch.dtype, pr
 
     plan = Plan(lazy, recipe, dtype, found[0], schemes, left)
     plan = _with_ends(plan, ends) if ends else plan
+    plan = _with_types(plan) if recipe.all_types else plan
     check_contents(format, plan.draft)
     if recipe.first_release or "*" in options.only:
         return plan
@@ -80,6 +82,23 @@ def _with_ends(plan: Plan, items: list[Left]) -> Plan:
         else:
             ends[name] = replace(scheme, method="gptq" if tensor == head and scheme.uses_gptq else "rtn")
     return replace(plan, ends=ends, left=left)
+
+
+def _with_types(plan: Plan) -> Plan:
+    format, types = plan.format, plan.recipe.all_types
+    units = {linear: unit_of(format, linear.name) for linear in plan.schemes}
+    if unknown := sorted(plan.recipe.types.keys() - {*units.values(), *plan.ends}):
+        raise OptionError(
+            f"The recipe's [types] names {listing(unknown, 3)}, but no such matrices are quantized in this model and "
+            f"format. Remove those lines, or spell them like {next(iter(units.values()))}."
+        )
+
+    def typed(unit: str, scheme: Scheme, inputs: int) -> Scheme:
+        return with_type(format, scheme, types[unit], inputs) if unit in types else scheme
+
+    schemes = {linear: typed(units[linear], scheme, linear.shape[1]) for linear, scheme in plan.schemes.items()}
+    ends = {x: typed(x, scheme, plan.lazy.source.specs[f"{x}.weight"].shape[1]) for x, scheme in plan.ends.items()}
+    return replace(plan, schemes=schemes, ends=ends)
 
 
 def _names_any(globs: Iterable[str], items: Sequence[Left]) -> bool:

@@ -16,7 +16,7 @@ from ..model.linears import Found
 from ..result import NOT_CHECKED, EngineFit
 from ..runtime.progress import Progress
 from .choosing import choose
-from .engines import VERSIONS, Serving, is_checked, refusal, support
+from .engines import VERSIONS, Serving, is_checked, refusal, support, usual_reader
 from .plan import Plan
 from .recipe import GGUF_DEFAULT, GROUP_SIZES, Recipe
 
@@ -51,6 +51,11 @@ class Fitting:
                 if self._loads(candidate, asked):
                     return candidate
         return recipe
+
+    def loads(self, recipe: Recipe) -> bool:
+        """Whether the engine that was asked for does, or else the format's usual one."""
+        serving = Serving.of(recipe.options)
+        return bool(self._loads(recipe, replace(serving, engine=serving.engine or usual_reader(recipe.format.name))))
 
     def fits(self, recipe: Recipe, plan: Plan) -> dict[str, EngineFit]:
         """`recipe` is what the user gave, and `plan` what became of it."""
@@ -106,7 +111,7 @@ class Fitting:
                 yield from (replace(in_format, largest_group=size) for size in sizes)
 
     def _loads(self, recipe: Recipe, serving: Serving, size_bytes: int = 0) -> Plan | None:
-        key = repr([recipe.largest_group, recipe.settings() | {"tp": None, "ep": None}])
+        key = repr([recipe.largest_group, recipe.chosen, recipe.settings() | {"tp": None, "ep": None}])
         if key not in self._tried:
             self._tried[key] = None
             with suppress(BitpressError):

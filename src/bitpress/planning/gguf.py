@@ -21,6 +21,7 @@ from ..model.lazy import LazyModel
 from ..model.linears import Left, Linear
 from ..runtime.progress import Progress
 from .plan import ODD_SHAPE, SKIPPED, Plan
+from .types import unit_of
 
 TRANSPOSED = "rounded to nearest, as llama.cpp transposes it"
 _FLOATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -59,7 +60,8 @@ class GgufPlanner:
         if not schemes:
             raise OptionError("llama.cpp's blocks of 32 weights divide no linear of this model. Use another --format.")
         most = parse_size(plan.options.max_shard_size)
-        blueprint = Blueprint(plan.lazy.source, self._arrangement, self._vocabulary, label, types, most)
+        mixed = bool(plan.recipe.all_types)
+        blueprint = Blueprint(plan.lazy.source, self._arrangement, self._vocabulary, label, types, most, mixed)
         return replace(plan, schemes=schemes, ends=ends, left=left, blueprint=blueprint)
 
     def _check_placed(self, plan: Plan, progress: Progress) -> None:
@@ -105,6 +107,10 @@ def _types(arrangement: Arrangement, plan: Plan) -> dict[str, str]:
     for tensor, label in labels.items():
         if (entry := arrangement.tensors[tensor]).type != "F32":
             types[tensor] = (label and mix.type_of(tensor, entry.shape[-1], label)) or _FLOATS[plan.dtype]
+    listed = plan.recipe.all_types
+    for name in named:
+        if (kind := listed.get(unit_of(plan.format, name))) is not None:
+            types |= {piece.tensor: kind.upper() for piece in pieces.get(f"{name}.blocks") or pieces[f"{name}.weight"]}
     # A matrix is solved in one type, so where the file splits it, all parts take the largest.
     sizes = [*GGML_TYPES, _FLOATS[plan.dtype]]
     for parts in ({piece.tensor for piece in pieces.get(f"{name}.blocks", ())} for name in named):

@@ -25,7 +25,9 @@ from .recipe import Recipe
 
 if TYPE_CHECKING:
     from ..formats.gguf.blueprint import Blueprint
+    from .sizing import Sizing
 
+MIXED = "mixed types"
 SKIPPED = "by --skip or --only"
 ODD_SHAPE = "odd shape"
 FOR_ENGINE = "as the engine needs"
@@ -52,6 +54,8 @@ class Plan:
     """The embeddings and the head, by their modules' names, in the formats that quantize them."""
     blueprint: "Blueprint | None" = None
     """For GGUF, whose files hold the `layout` in an arrangement of their own."""
+    sizing: "Sizing | None" = None
+    """For a target that has not been measured yet. Until then, the types are a guess of the right size."""
 
     @property
     def options(self) -> Options:
@@ -206,7 +210,7 @@ class Plan:
         for item in self.left:
             left.setdefault(item.reason, []).append(item.name)
         return {
-            "scheme": scheme.name,
+            "scheme": MIXED if self.recipe.all_types else scheme.name,
             "method": scheme.method,
             "format": self.format.name,
             "group_size": scheme.grid.group_size,

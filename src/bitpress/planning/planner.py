@@ -1,6 +1,7 @@
 """From a source and its recipes to plans, and from those and the calibration data to the work of each pass."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from ..calibration import Calibration
 from ..checkpoint.source import Source
 from ..config.options import Options
 from ..distributed.ranks import Ranks
+from ..errors import OptionError
 from ..model.lazy import open_model, stored_dtype
 from ..model.linears import find_linears
 from ..runtime.progress import Progress
@@ -20,6 +22,7 @@ from .fitting import Fitting
 from .plan import Plan
 from .recipe import Recipe
 from .schedule import schedule
+from .sizing import Sizing
 
 if TYPE_CHECKING:
     from .gguf import GgufPlanner
@@ -34,8 +37,8 @@ class Planner:
 
     def plan(self, recipe: Recipe, progress: Progress) -> Plan:
         picked = self.fitting.pick(recipe, Serving.of(recipe.options))
-        plan = choose(self.lazy, self._found, picked, self._dtype, progress)
-        plan = self._gguf.typed(plan, progress) if plan.format.name == "gguf" else plan
+        plan = self._laid_out(picked, progress)
+        plan = self._for_target(plan, progress) if recipe.options.targets else plan
         if plan.format.name != recipe.format.name:
             progress.note(f"Using --format {plan.format.name}, which the engine reads.")
         if caveat := plan.format.caveat(plan.contents):
@@ -43,6 +46,22 @@ class Planner:
         if self._options.per_expert_smoothing and plan.smooths and not plan.contents.of_experts:
             progress.warn("--per-expert-smoothing has no effect: no experts are quantized.")
         return plan
+
+    def _laid_out(self, recipe: Recipe, progress: Progress) -> Plan:
+        plan = choose(self.lazy, self._found, recipe, self._dtype, progress)
+        return self._gguf.typed(plan, progress) if plan.format.name == "gguf" else plan
+
+    def _for_target(self, plan: Plan, progress: Progress) -> Plan:
+        if self.lazy.head is None:
+            raise OptionError("A target needs a language model, and this one writes no text. Choose a --scheme.")
+        recipe = plan.recipe
+        sizing = Sizing(
+            plan,
+            lambda types: self._laid_out(replace(recipe, chosen=types), progress),
+            lambda types: plan.format.takes_any_mix or self.fitting.loads(replace(recipe, chosen=types)),
+            progress,
+        )
+        return replace(sizing.retyped(sizing.guess()), sizing=sizing)
 
     @cached_property
     def _gguf(self) -> "GgufPlanner":

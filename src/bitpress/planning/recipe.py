@@ -2,18 +2,19 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 import torch
 
-from ..config.options import Options, StrPath, expanded, texts
+from ..config.options import TARGETS, Options, StrPath, expanded, texts
 from ..config.scheme_table import GGUF_LABELS, SCHEMES, family
 from ..config.schemes import Scheme, make_scheme
 from ..errors import OptionError, listing
 from ..formats import FORMATS, Format, holding
+from .types import has_types
 
 FILE = "recipe.toml"
 MOST_BYTES = 2**20
@@ -52,14 +53,27 @@ class Recipe:
     """The largest group size to choose, where the user gave none."""
     first_release: bool = False
     """Whether it carries on with a run of bitpress 0.1, and so keeps that release's defaults."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """The `[types]` as they were written, by unit."""
+    chosen: Mapping[str, str] = field(default_factory=dict)
+    """Those of the other units, once a target has chosen them."""
+
+    @property
+    def name(self) -> str:
+        """Its folder, where there are several."""
+        return next(iter(self.options.targets), self.main.scheme.name)
+
+    @property
+    def all_types(self) -> dict[str, str]:
+        return {**self.types, **self.chosen}
 
     def changed(self, **changes: Any) -> "Recipe":
         """The recipe with other options. A new scheme goes without those that were meant for the old one."""
         options = _for_scheme(self.options, changes.pop("scheme", self.options.schemes[0]), **changes)
-        return _recipe(options, self.tables, self.first_release)
+        return replace(_recipe(options, self.tables, self.types, self.first_release), chosen=self.chosen)
 
     def in_first_release(self) -> "Recipe":
-        return _recipe(self.options, self.tables, first_release=True)
+        return _recipe(self.options, self.tables, self.types, first_release=True)
 
     @property
     def needs_data(self) -> bool:
@@ -68,15 +82,16 @@ class Recipe:
     def settings(self) -> dict[str, Any]:
         """All that shapes the output but the data, as JSON values and with the defaults filled in."""
         settings = self.options.settings() | self.main.settings() | {"format": self.format.name}
+        settings |= {"types": dict(self.types)} if self.types else {}
         return settings | {"layers": [{"match": list(rule.globs), **rule.settings()} for rule in self.layers]}
 
 
 def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
-    """The run's options, and a recipe for each scheme. What is `given` outranks the file that it names."""
+    """The run's options, and a recipe for each scheme or target. What is `given` outranks the file that it names."""
     stored = _read(given["recipe"]) if given.get("recipe") is not None else {}
-    layers = stored.pop("layers", [])
-    if given.keys() & _GRAIN:
-        stored = {key: value for key, value in stored.items() if key not in _GRAIN}
+    layers, types = stored.pop("layers", []), stored.pop("types", {})
+    for alike in filter(given.keys().__and__, (_GRAIN, set(TARGETS))):
+        stored = {key: value for key, value in stored.items() if key not in alike}
     options = Options(**stored | dict(given))
     said = stored.keys() | given.keys()
     if "scheme" not in said and _asks_for_gguf(options):
@@ -84,7 +99,8 @@ def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
     each = [options] if len(options.schemes) == 1 else [_for_scheme(options, name) for name in options.schemes]
     if "max_shard_size" not in said:
         each = [replace(own, max_shard_size=HUB_FILE_LIMIT) if own.schemes[0] in GGUF_LABELS else own for own in each]
-    return options, [_recipe(own, layers) for own in each]
+    each = [replace(each[0], **target) for target in options.targets.values()] or each
+    return options, [_recipe(own, layers, types) for own in each]
 
 
 def _asks_for_gguf(options: Options) -> bool:
@@ -93,12 +109,23 @@ def _asks_for_gguf(options: Options) -> bool:
     return options.gguf_template is not None or options.engine in [name.lower() for name in FORMATS["gguf"].readers]
 
 
-def _recipe(options: Options, tables: Sequence[dict[str, Any]], first_release: bool = False) -> Recipe:
+def _recipe(
+    options: Options, tables: Sequence[dict[str, Any]], types: Mapping[str, str], first_release: bool = False
+) -> Recipe:
     format = _format(options, options.schemes[0])
     # Options about smoothing ask for it, where the default has none.
     smoothed = first_release or options.alpha is not None or options.per_expert_smoothing
     layers = [_layer_rule(options, format, table, smoothed) for table in tables]
-    return Recipe(options, format, _rule(options, format, (), smoothed), layers, tables, first_release=first_release)
+    main = _rule(options, format, (), smoothed)
+    if (options.targets or types) and (layers or not has_types(format, main.scheme)):
+        raise OptionError(
+            f"{'A target' if options.targets else 'A recipe with [types]'} mixes llama.cpp's types, or integers of "
+            "several widths with 16-bit activations in compressed-tensors or MLX. "
+            + ("Put the [[layers]] under [types]." if layers else "Leave out --scheme and --format, or choose those.")
+        )
+    if options.targets and not main.scheme.needs_data:
+        raise OptionError("A target is measured on data, which --method rtn goes without. Leave that out.")
+    return Recipe(options, format, main, layers, tables, first_release=first_release, types=types)
 
 
 def write(folder: Path, recipe: Recipe, data: Sequence[str]) -> None:
@@ -106,6 +133,8 @@ def write(folder: Path, recipe: Recipe, data: Sequence[str]) -> None:
         return {key: value for key, value in settings.items() if value not in (None, [])}
 
     settings = recipe.settings()
+    if recipe.chosen:  # the choice takes the place of the target
+        settings |= dict.fromkeys([*TARGETS, "context"]) | {"types": recipe.all_types}
     values = given(settings | {"layers": list(map(given, settings["layers"])), "data": list(data)})
     heading = f"# bitpress quantize MODEL OUT --recipe {FILE}\n"
     (folder / FILE).write_text(heading + tomli_w.dumps(values), "utf-8", "replace")
@@ -119,12 +148,17 @@ def _read(path: StrPath) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise OptionError(f"--recipe {path} cannot be read as TOML in UTF-8: {error}.") from None
     # A recipe may come with somebody else's model, so it has no say in what runs or is overwritten here.
-    values = _known(values, [*Options().settings(), "data", "layers"], f"--recipe {path}")
+    values = _known(values, [*Options().settings(), "data", "layers", "types"], f"--recipe {path}")
     if "data" in values:  # as paths, so that a name with no file behind it is never taken for text to calibrate on
         values["data"] = [Path(name) for name in texts("data", values["data"])]
     layers = values.get("layers", [])
     if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
         raise OptionError(f"--recipe {path}: write each exception as a table under [[layers]].")
+    types = values.get("types", {})
+    if not isinstance(types, dict) or not all(isinstance(name, str) for name in types.values()):
+        raise OptionError(
+            f'--recipe {path}: under [types], quote both sides: "model.layers.0.mlp.down_proj" = "w8a16".'
+        )
     keys = ["match", "scheme", *PER_LAYER]
     return values | {"layers": [_known(layer, keys, f"[[layers]] in {path}") for layer in layers]}
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from ..config.options import Options, flag
+from ..config.options import FIT, Options, flag
 from ..errors import OptionError
 from ..runtime.progress import Progress
 from .recipe import PER_LAYER, Recipe
@@ -54,11 +54,13 @@ def _unused(options: Options, recipes: Sequence[Recipe], device: torch.device) -
         yield ["tolerance"], "--effort fast makes one pass"
     if options.effort == "best" and not any(scheme.compensates_errors for scheme in schemes):
         yield ["effort"], "the best effort is for GPTQ and AQLM"
+    if FIT not in options.targets:
+        yield ["context"], "there is no --target-size fit"
     if "mlu" not in formats:
         yield ["mlu_qzeros"], "the format is not mlu"
     if "gguf" not in formats:
         yield ["gguf_template"], "the format is not gguf"
-    if formats <= {"gguf", "mlx"} or options.engine == "mlx":
+    if (formats <= {"gguf", "mlx"} or options.engine == "mlx") and FIT not in options.targets:
         yield ["tp", "ep"], "nothing in GGUF or MLX depends on it"
     if formats == {"mlx"} or options.engine == "mlx":
         yield ["asymmetric", "signed_scales"], "MLX's offsets do as much already"

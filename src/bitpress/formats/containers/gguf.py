@@ -16,7 +16,7 @@ from ...errors import BitpressError
 from ...grids import GGML_TYPES
 from ...methods.rtn import searched
 from ..gguf.blocks import pack, unpack
-from ..gguf.header import Entry, Header, read_header
+from ..gguf.header import Entry, Header, metadata_bytes, read_header
 from ..pieces import Piece, assemble
 from .files import Files
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CHUNK = 2**22  # weights that are rounded at once
+_ENTRY_BYTES, _FILE_BYTES = 88, 256  # beside a tensor's name and values, and beside a file's metadata and tensors
 
 
 class GgufFiles(Files):
@@ -78,6 +79,12 @@ class Gguf(GgufFiles):
         super().__init__(Header({}, {}), blueprint.arrangement.pieces, layout, blueprint.source, shared)
         self._blueprint, self._metadata = blueprint, blueprint.metadata()
         self._stem, self.paths = folder / f"{blueprint.stem}.gguf", [folder / name for name in blueprint.files]
+
+    @property
+    def file_bytes(self) -> int:
+        """At most, whatever padding its tensors need."""
+        entries = sum(len(name) + _ENTRY_BYTES + entry.nbytes for name, entry in self._blueprint.tensors.items())
+        return metadata_bytes(self._metadata) + entries + _FILE_BYTES * len(self.paths)
 
     def create(self) -> None:
         """Make the files, with holes where the tensors go."""

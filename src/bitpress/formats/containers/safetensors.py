@@ -29,6 +29,10 @@ class Safetensors(Files):
     def paths(self) -> Iterable[Path]:
         return self._files
 
+    @property
+    def file_bytes(self) -> int:
+        return sum(size for _, size in self._files.values())
+
     def create(self) -> None:
         """Make the files, with holes where the tensors go."""
         for path, (header, size) in self._files.items():

@@ -1,6 +1,8 @@
 """All that is settled of a GGUF output before its first weight: its files, their metadata and their tensors' types."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +14,7 @@ from ...checkpoint import Container, Spec
 from ...checkpoint.card import source_card
 from ...checkpoint.location import read_json
 from ...checkpoint.source import Source
+from ...config.scheme_table import GGUF_LABELS
 from ..containers.gguf import Gguf
 from .arrangement import Arrangement
 from .header import Entry, Metadata
@@ -30,6 +33,8 @@ class Blueprint:
     types: Mapping[str, str]
     """Those of the file's tensors that differ from the arrangement's."""
     max_bytes: int
+    mixed: bool = False
+    """Whether the types are others than the label's."""
 
     @property
     def name(self) -> str:
@@ -38,7 +43,17 @@ class Blueprint:
 
     @property
     def stem(self) -> str:
-        return f"{self.name}-{self.label.upper()}"
+        bits = 8 * self.size_bytes / sum(math.prod(entry.shape) for entry in self.tensors.values())
+        return f"{self.name}-{f'{bits:.2f}bpw' if self.mixed else self.label.upper()}"
+
+    @property
+    def file_type(self) -> gguf.LlamaFileType:
+        """A mix goes by the label of its commonest type."""
+        weights: Counter[str] = Counter()
+        for entry in self.tensors.values() if self.mixed else ():
+            weights[entry.type] += math.prod(entry.shape)
+        labels = (label for kind, _ in weights.most_common() for label, own in GGUF_LABELS.items() if own == kind)
+        return gguf.LlamaFileType[f"MOSTLY_{next(labels, self.label).upper()}"]
 
     @cached_property
     def tensors(self) -> dict[str, Entry]:
@@ -80,7 +95,7 @@ class Blueprint:
             writer.add_license(licence)
         for name, value in self._sampling().items():
             getattr(writer, f"add_sampling_{_SAMPLING[name][0]}")(value)
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{self.label.upper()}"])
+        writer.add_file_type(self.file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         return writer.kv_data[0] | self.arrangement.metadata | self.vocabulary()
 

@@ -65,6 +65,19 @@ class Header(NamedTuple):
         return depth - self.settings().get("nextn_predict_layers", 0), depth
 
 
+def metadata_bytes(metadata: Metadata) -> int:
+    """What it takes in a file."""
+
+    def count(value: Any, kind: GGUFValueType | None, inner: GGUFValueType | None = None) -> int:
+        if kind == GGUFValueType.ARRAY:
+            return 12 + sum(count(one, inner or GGUFValueType.get_type(value[0])) for one in value)
+        if kind == GGUFValueType.STRING:
+            return 8 + len(value.encode() if isinstance(value, str) else value)
+        return struct.calcsize(f"<{_SCALARS[GGUFValueType(kind or 0)]}")
+
+    return sum(12 + len(key.encode()) + count(one.value, one.type, one.sub_type) for key, one in metadata.items())
+
+
 def parts_of(path: Path) -> list[Path]:
     """The files of the model that this one belongs to."""
     if not (found := _SPLIT.fullmatch(path.name)):

@@ -29,7 +29,7 @@ _LAYOUTS = {Fp8Grid: _FP8, Nvfp4Grid: "nvfp4-pack-quantized", Mxfp4Grid: "mxfp4-
 class CompressedTensors(Format):
     readers = ("vLLM", "SGLang", "transformers", "TensorRT-LLM")
     marker = "weight_scale"
-    holds = ("w2a16", "w3a16", "w4a16", "w8a16", "w4a8", "w8a8", "fp8", "fp8-block", "nvfp4", "mxfp4")
+    holds = (*(f"w{bits}a16" for bits in (2, 3, 4, 5, 6, 8)), "w4a8", "w8a8", "fp8", "fp8-block", "nvfp4", "mxfp4")
     mixes_schemes = rounds_scales_to_fp8 = True
     lists_head = True
     optional = ("weight_g_idx",)

@@ -20,7 +20,7 @@ _GROUP_SIZES = (32, 64, 128)
 class Mlx(Format):
     readers = ("MLX",)
     marker = "scales"
-    holds = ("w2a16", "w3a16", "w4a16", "w6a16", "w8a16")
+    holds = ("w2a16", "w3a16", "w4a16", "w5a16", "w6a16", "w8a16")
     container = MlxShards
     scale_dtypes = (None,)  # MLX computes in the type of the scales
     largest_group = 64

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from ...calibration import gradient_tokens
 from ...config.schemes import Scheme
 from ...grids import CodebookGrid
 from ...kernels.cpu_codebooks import has_table
@@ -21,6 +22,7 @@ from .workload import Layer, Matrix, Rows, Workload
 
 START_UP_CALLS = 2e6  # importing torch and transformers, and loading the kernels
 AQLM_PASSES = 6
+PRICING_CALLS = 5000  # for one input of a layer, in all types
 # The cost of a model's matmuls, relative to the square one that was measured. Slow arithmetic hides their overhead.
 PRODUCT_COST, SLOW_PRODUCT_COST = 1.5, 1.1
 # Bytes passed over, for each:
@@ -101,6 +103,18 @@ class Timing:
         rate = self.rates.half if work.working == 2 else self.rates.single
         return self._seconds(products=2 * logits * work.hidden / rate, passed=LOGIT_BYTES * logits)
 
+    def measuring(self) -> float:
+        """The pass that a target adds: some rows go forward twice and back once, and each input is factorized."""
+        work, rates, ranks = self.work, self.rates, self.schedule.ranks.size
+        share, total = gradient_tokens(work.rows.tokens * ranks) / (work.rows.tokens * ranks), 0.0
+        for layer in work.layers:
+            running = sum(self._forward(layer, work.rows, rate) for rate in (rates.small, rates.half, rates.half))
+            total += share * (running + 2 * sum(self._gather(matrix, work.rows) for matrix in layer.matrices))
+            total += 2 * self._of_kind(layer, False).load
+            total += sum(self._seconds(m.inputs**3 / 2 / rates.single, calls=PRICING_CALLS) for m in layer.matrices)
+        logits = share * work.rows.tokens * work.vocabulary
+        return total + self._seconds(4 * logits * work.hidden / rates.half, LOGIT_BYTES * logits)
+
     def whole(self) -> float:
         """Reading goes on beside the work, so the slower of the two counts."""
         ranks, copying, steps = self.schedule.ranks.size, 2 * self.work.copied / DISK, self.schedule.steps()
@@ -139,8 +153,12 @@ class Timing:
         """Bytes that a rank sends. A ring all-reduce sends everything twice: half of each Hessian, and the codes."""
         work, common = self.work, [matrix for matrix in layer.matrices if matrix.schemes and not matrix.owned]
         summed = sum(m.copies * (2 * m.inputs**2 + m.size * len(m.schemes)) for m in common) * self.schedule.calibrates
-        routed = max((m.share * m.copies for m in layer.matrices if m.owned), default=0) * work.rows.tokens
-        return 2 * (1 - 1 / self.schedule.ranks.size) * (summed + routed * work.hidden * work.working)
+        ranks, chosen = (
+            self.schedule.ranks.size,
+            max((m.share * m.copies for m in layer.matrices if m.owned), default=0),
+        )
+        routed = ranks * (1 - (1 - 1 / ranks) ** chosen) * work.rows.tokens  # once to each rank with any of its experts
+        return 2 * (1 - 1 / ranks) * (summed + routed * work.hidden * work.working)
 
     def _shared(self, seconds: list[tuple[Matrix, float]]) -> float:
         """What all ranks hold is divided among them, but the widest input's own part of that is not."""

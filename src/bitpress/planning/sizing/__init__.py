@@ -1,0 +1,130 @@
+"""Fits an output to a size: the types that each unit may take, their bytes, and the best choice for given harms."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+from ...config.options import FIT, parse_size
+from ...config.schemes import Scheme
+from ...errors import OptionError
+from ...model.linears import Linear
+from ...model.siblings import is_expert
+from ...runtime.display import size
+from ...runtime.progress import Progress
+from ..plan import Plan
+from ..types import candidates, unit_of, with_type
+from .allocation import Table, allocate, total, upgraded
+from .serving_room import room_for_weights
+
+CURVE_POINTS = 32
+HEADER_SLACK = 16  # bytes for each tensor, by which its entry in a header may grow with its type
+
+Types = Mapping[str, str]
+
+
+class Unit(NamedTuple):
+    linears: list[Linear]
+    """Empty for the embeddings and the head."""
+    schemes: dict[str, Scheme]
+    """By type."""
+
+
+class Sizing:
+    """`plan` has the recipe's scheme. `retyped` gives it other types, and `loads` says if the engine takes those."""
+
+    def __init__(
+        self, plan: Plan, retyped: Callable[[Types], Plan], loads: Callable[[Types], bool], progress: Progress
+    ) -> None:
+        self.retyped, self.units = retyped, _units(plan, loads)
+        layout = cache(
+            lambda shape, scheme: sum(x.nbytes for x in plan.format.layout(shape, scheme, plan.dtype).values())
+        )
+        self._sizes: dict[str, dict[str, float]] = {}
+        self._weights: dict[str, int] = {}
+        planned = 0
+        for name, (linears, schemes) in self.units.items():
+            shapes = [plan.draft.shapes[one] for one in [linear.name for linear in linears] or [name]]
+            self._sizes[name] = {kind: sum(layout(x, scheme) for x in shapes) for kind, scheme in schemes.items()}
+            self._weights[name] = sum(map(math.prod, shapes))
+            planned += sum(layout(x, plan.schemes[linears[0]] if linears else plan.ends[name]) for x in shapes)
+
+        self._fixed = plan.container(Path()).file_bytes + HEADER_SLACK * len(plan.layout) - planned
+        self._room = self._room_for_units(plan, planned, progress)
+
+    def guess(self) -> dict[str, str]:
+        """Types of the right size for use before anything is measured. They take all weights to matter alike."""
+        weights = self._weights
+        harms = {
+            name: {kind: weights[name] / 4 ** (8 * count / weights[name]) for kind, count in own.items()}
+            for name, own in self._sizes.items()
+        }
+        return allocate(self._sizes, harms, self._room)
+
+    def choose(self, measured: Table) -> dict[str, Any]:
+        """The choice as an output records it: the types, their predicted KL, and that of other sizes."""
+        sizes, harms = self._sizes, self._with_unreached(measured)
+        types, (least, most) = allocate(sizes, harms, self._room), self._span()
+        rooms = (least + (most - least) * (step / CURVE_POINTS) ** 1.5 for step in range(CURVE_POINTS + 1))
+        tried = [types, *(upgraded(sizes, harms, room) for room in rooms)]
+        chosen, *curve = ([int(self._fixed + total(sizes, x)), float(f"{total(harms, x):.4g}")] for x in tried)
+        return {"types": types, "size_bytes": chosen[0], "predicted_kl": chosen[1], "curve": curve}
+
+    def _with_unreached(self, measured: Table) -> Table:
+        """What text never reaches, such as attention to images, is taken to matter as much as the median unit."""
+        reached = {name: own for name, own in measured.items() if any(own.values())}
+
+        def typical(kind: str, otherwise: float) -> float:
+            return median([own[kind] / self._weights[x] for x, own in reached.items() if kind in own] or [otherwise])
+
+        return {
+            name: reached.get(name) or {kind: self._weights[name] * typical(kind, 1 / own[kind] ** 2) for kind in own}
+            for name, own in self._sizes.items()
+        }
+
+    def _span(self) -> tuple[float, float]:
+        least, most = (sum(pick(own.values()) for own in self._sizes.values()) for pick in (min, max))
+        return least, most
+
+    def _room_for_units(self, plan: Plan, planned: int, progress: Progress) -> float:
+        options, (least, most), count = plan.options, self._span(), plan.quantized_weights
+        if isinstance(bits := options.target_bits, float):
+            fixed = plan.bits_per_weight * count / 8 - planned
+            room, flag = bits * count / 8 - fixed, "--target-bits"
+            smallest, largest = (f"{math.ceil(800 * (fixed + x) / count) / 100:.2f}" for x in (least, most))
+        else:
+            asked = str(options.target_size)
+            room = room_for_weights(plan.lazy, options, progress) if asked == FIT else parse_size(asked)
+            room, flag = room - self._fixed, "--target-size"
+            smallest, largest = (f"{self._fixed + x:.0f}B ({size(self._fixed + x)})" for x in (least, most))
+        if room < least:
+            others = (
+                "" if plan.format.quantizes_ends else " GGUF and MLX go lower, as they quantize the embeddings too."
+            )
+            raise OptionError(f"That size cannot be reached. The least is {flag} {smallest}.{others}")
+        if room > most:
+            progress.note(f"The largest types come to only {flag} {largest}.")
+        return room
+
+
+def _units(plan: Plan, loads: Callable[[Types], bool]) -> dict[str, Unit]:
+    """Those that the recipe gives no type."""
+    format, members = plan.format, dict[str, list[Linear]]()
+    for linear in plan.schemes:
+        members.setdefault(unit_of(format, linear.name), []).append(linear)
+    members |= {name: [] for name in plan.ends}
+    members = {name: own for name, own in members.items() if name not in plan.recipe.types}
+    if not members:
+        raise OptionError("The recipe's [types] leaves a target nothing to choose. Remove the table, or lines of it.")
+
+    # If the engine is not known to load the plain scheme either, that is said elsewhere.
+    able = cache(lambda kind, experts: not loads({}) or loads({x: kind for x in members if is_expert(x) == experts}))
+    units = {}
+    for name, linears in members.items():
+        scheme = plan.schemes[linears[0]] if linears else plan.ends[name]
+        inputs = plan.draft.shapes[linears[0].name if linears else name][1]
+        kinds = [kind for kind in candidates(format, inputs) if able(kind, is_expert(name))]
+        units[name] = Unit(linears, {kind: with_type(format, scheme, kind, inputs) for kind in kinds})
+    return units
