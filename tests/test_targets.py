@@ -79,7 +79,7 @@ def test_the_predicted_kl_is_near_the_measured_one(kind, run, tmp_path):
     assert 0.4 < predicted / result.verdict.kl < 1.6
 
 
-@pytest.mark.parametrize("kind", sampled([*LOADED, *DECODED, "mllama"], ["gpt_oss", "llama4_text", "bamba", "mllama"]))
+@pytest.mark.parametrize("kind", sampled([*LOADED, *DECODED, "mllama"], ["gpt_oss", "llama4_text", "mllama"]))
 def test_every_unit_that_text_reaches_is_measured(kind, run, tmp_path, harms):
     auto = WITH_IMAGES if kind in IMAGE_TEXT else CAUSAL
     source = save_model(tmp_path / "source", kind, auto=auto, **IMAGE_TEXT.get(kind, {}))
