@@ -18,6 +18,7 @@ import bitpress
 from bitpress.calibration import Calibration
 from bitpress.checkpoint.location import locate
 from bitpress.checkpoint.source import Source
+from bitpress.kernels import reference
 from bitpress.model.batch import Batch, Batching
 from bitpress.model.forward import hidden_states, paused
 from bitpress.model.inputs import statistics_of
@@ -82,6 +83,7 @@ def check_ragged(folder, **options):
             patch.setattr(Batching, "cut", lambda self, lengths, most: cut(self, lengths, 1 if alone else most))
             patch.setattr(Calibration, "sink_tokens", lambda *_: [])
             patch.setattr(loop, "collect_hessians", only_observe)
+            patch.setattr("bitpress.kernels.cpu.add_moments", reference.add_moments)  # int8 would hide small faults
             bitpress.quantize(folder, Path(work, "out"), dump=Path(work, "dump"), **options)  # for the amax
         return found
 

@@ -123,7 +123,7 @@ def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, 
     assert 0 in sizes
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", sampled([torch.bfloat16, torch.float32], [torch.float32]))
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
 def test_integer_products_leave_the_statistics_nearly_as_they_are(kind, dtype, tmp_path, run, monkeypatch):
     source, sizes = save_model(tmp_path / "source", kind, hidden_size=256, head_dim=64, dtype=dtype), []

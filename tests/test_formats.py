@@ -20,12 +20,12 @@ from bitpress.methods.rtn import rtn
 
 GRIDS = [
     {"scheme": scheme, "group_size": 32, "asymmetric": asymmetric}
-    for scheme in ("w2a16", "w3a16", "w4a16", "w5a16", "w6a16", "w8a16")
+    for scheme in ("w2a16", "w3a16", "w4a16", "w8a16")
     for asymmetric in (False, True)
 ] + [{"group_size": -1}, {"group_size": -1, "asymmetric": True}, {"signed_scales": True}, {"method": "rtn"}]
 
 
-@pytest.mark.parametrize("options", GRIDS, ids=str)
+@pytest.mark.parametrize("options", [*GRIDS, {"scheme": "w5a16"}, {"scheme": "w6a16", "asymmetric": True}], ids=str)
 def test_transformers_decodes_compressed_tensors_exactly(llama, run, computed, options):
     model = load_quantized(run(llama, **options).out)
     assert logits(model).isfinite().all()

@@ -29,7 +29,7 @@ def quantized(result):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"scheme": "w5a16"}, "--scheme is 'w5a16'; choose one of w2a16"),
+        ({"scheme": "w7a16"}, "--scheme is 'w7a16'; choose one of w2a16"),
         ({"samples": 0}, "--samples is 0"),
         ({"samples": "8"}, "must be a whole number"),
         ({"group_size": 0}, "--group-size is 0"),

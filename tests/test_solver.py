@@ -97,7 +97,7 @@ def test_statistics_do_not_depend_on_batching_but_for_rounding():
     rows = correlated(4800).bfloat16()
     whole, parts = statistics(rows, 100), statistics(rows, 100, step=300)
     sizes = whole.hessian[0].diag().sqrt()
-    assert ((whole.hessian - parts.hessian) / sizes / sizes[:, None]).abs().max() < 0.002
+    assert ((whole.hessian - parts.hessian) / sizes / sizes[:, None]).abs().max() < 0.003  # in int8
     assert ((whole.total - parts.total) / sizes).abs().max() < 1e-4
 
 
