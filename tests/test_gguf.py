@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_models import FAMILIES, gguf_in, load_source, save_family
 from properties import correlated, quick, statistics
-from tiny import edit_tensors, logits, read_tensors, relative_error, sampled, token_rows
+from tiny import edit_tensors, logits, read_tensors, relative_error, sampled, token_rows, weight_bytes
 
 import bitpress
 from bitpress import BitpressError, OptionError
@@ -46,10 +46,6 @@ def made(source, tmp_path_factory):
 
 def types_in(folder):
     return {name: entry.type for name, entry in read_header(gguf_in(folder)).tensors.items()}
-
-
-def bytes_in(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("*.gguf")}
 
 
 def edit_json(path, **changes):
@@ -140,7 +136,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(phase, made, source, run, tmp_p
     assert not list(out.glob("*.gguf"))
     resumed = run(source, out, engine="llama.cpp")
     assert resumed.resumed_layers == (1 if phase == "Quantizing" else 2)
-    assert (bytes_in(out), resumed.verdict) == (bytes_in(made.out), made.verdict)
+    assert (weight_bytes(out), resumed.verdict) == (weight_bytes(made.out), made.verdict)
 
 
 @pytest.mark.exhaustive

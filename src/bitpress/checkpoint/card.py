@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from ..config.options import TARGETS, Options, flag
+from ..config.options import NO_TARGET, Options, flag
 from ..config.scheme_table import SCHEMES, family
 from ..result import NOT_CHECKED, Converted, Result, Verdict
 from .location import Location
@@ -101,7 +101,7 @@ def _command(source: Location, recipe: Mapping[str, Any], data: Sequence[Mapping
     words = ["bitpress", "quantize", source.name, "OUT"]
     if any([chosen.pop("layers"), chosen.pop("types", None)]):
         words += ["--recipe", "recipe.toml"]
-        chosen |= dict.fromkeys([*TARGETS, "context"])  # that file has the types which they gave
+        chosen |= NO_TARGET  # that file has the types which they gave
     implied = {"format": "compressed-tensors", "weight_scales": "group"}
     row = SCHEMES[family(recipe["scheme"])]
     defaults |= implied | ({} if row.dynamic or row.static else {"activations": "none"})

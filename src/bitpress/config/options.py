@@ -41,6 +41,7 @@ EVAL_OPTIONS = (
 
 FIT = "fit"
 TARGETS = ("target_size", "target_bits")
+NO_TARGET = dict.fromkeys([*TARGETS, "context"])
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 

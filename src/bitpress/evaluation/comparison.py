@@ -20,7 +20,7 @@ from ..model.offload import ActivationOffload
 from ..model.padding import Padding
 from ..planning.schedule import Schedule
 from ..result import HeadKind, Verdict
-from ..runtime.devices import logits_at_once
+from ..runtime.devices import tokens_to_score
 from . import heads
 from .decoded import Decoded
 
@@ -169,7 +169,7 @@ class Comparison:
         with ExitStack() as stack:
             readers[self._lazy] = self._lazy.source.read
             heads = {model: stack.enter_context(Head(model, read, self._device)) for model, read in readers.items()}
-            step = max(64, logits_at_once(self._device) // self._lazy.vocabulary // 32 * 32)
+            step = tokens_to_score(self._device, self._lazy.vocabulary)
             for batch, *forwards in zip(self._batches, *self._every_models_batches(), strict=True):
                 logits = [heads[model].logits(one, step) for model, one in zip(models, forwards, strict=True)]
                 following = torch.cat([x[1:n] for x, n in zip(batch.ids, batch.lengths, strict=True)]).to(self._device)

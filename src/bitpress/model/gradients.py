@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import BitpressError, gist
 from ..kernels.groups import Groups
-from ..runtime.devices import deterministic, logits_at_once
+from ..runtime.devices import deterministic, tokens_to_score
 from .batch import Batch
 from .forward import Call, Forward, hidden_states, paused, waiting_at
 from .head import Head
@@ -74,7 +74,7 @@ class Backward:
 
     def through_head(self, seed: int) -> Iterator[Product]:
         lazy, seeded = self._lazy, torch.Generator().manual_seed(seed)
-        step = max(64, logits_at_once(self._device) // lazy.vocabulary // 32 * 32)
+        step = tokens_to_score(self._device, lazy.vocabulary)
         with Head(lazy, lazy.source.read, self._device) as head:
             for forward in self._forwards:
                 with torch.enable_grad():

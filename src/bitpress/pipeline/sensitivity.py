@@ -9,7 +9,7 @@ from torch import Tensor
 from ..checkpoint.changes import changes
 from ..checkpoint.journal import ENDS, Journal
 from ..checkpoint.source import read_ahead
-from ..config.options import TARGETS
+from ..config.options import NO_TARGET
 from ..distributed.pooling import pool
 from ..distributed.shard import BlockShard
 from ..errors import BitpressError
@@ -33,7 +33,7 @@ BACKWARD_WORK, HEAD_WORK = 6, 1  # in times the forward pass
 
 def measure_harms(job: Job, units: Mapping[str, Unit], journal: Journal, record: Mapping[str, Any]) -> Harms:
     """`record` is the job's. The `journal` gets each layer's figures, and those in it are not measured again."""
-    ranks, about = job.ranks, {**record, "recipe": record["recipe"] | dict.fromkeys([*TARGETS, "context"])}
+    ranks, about = job.ranks, {**record, "recipe": record["recipe"] | NO_TARGET}
     if ranks.is_main:
         if (earlier := journal.job()) and changes(earlier, about):
             journal.discard()

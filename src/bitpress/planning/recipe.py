@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 import torch
 
-from ..config.options import TARGETS, Options, StrPath, expanded, texts
+from ..config.options import NO_TARGET, TARGETS, Options, StrPath, expanded, texts
 from ..config.scheme_table import GGUF_LABELS, SCHEMES, family
 from ..config.schemes import Scheme, make_scheme
 from ..errors import OptionError, listing
@@ -90,8 +90,9 @@ def resolve(given: Mapping[str, Any]) -> tuple[Options, list[Recipe]]:
     """The run's options, and a recipe for each scheme or target. What is `given` outranks the file that it names."""
     stored = _read(given["recipe"]) if given.get("recipe") is not None else {}
     layers, types = stored.pop("layers", []), stored.pop("types", {})
-    for alike in filter(given.keys().__and__, (_GRAIN, set(TARGETS))):
-        stored = {key: value for key, value in stored.items() if key not in alike}
+    for alike in (_GRAIN, TARGETS):
+        if given.keys() & alike:
+            stored = {key: value for key, value in stored.items() if key not in alike}
     options = Options(**stored | dict(given))
     said = stored.keys() | given.keys()
     if "scheme" not in said and _asks_for_gguf(options):
@@ -134,7 +135,7 @@ def write(folder: Path, recipe: Recipe, data: Sequence[str]) -> None:
 
     settings = recipe.settings()
     if recipe.chosen:  # the choice takes the place of the target
-        settings |= dict.fromkeys([*TARGETS, "context"]) | {"types": recipe.all_types}
+        settings |= NO_TARGET | {"types": recipe.all_types}
     values = given(settings | {"layers": list(map(given, settings["layers"])), "data": list(data)})
     heading = f"# bitpress quantize MODEL OUT --recipe {FILE}\n"
     (folder / FILE).write_text(heading + tomli_w.dumps(values), "utf-8", "replace")

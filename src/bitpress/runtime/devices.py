@@ -103,6 +103,11 @@ def logits_at_once(device: torch.device) -> int:
     return 2**21 if device.type == "cpu" else 2**26
 
 
+def tokens_to_score(device: torch.device, vocabulary: int) -> int:
+    """Tokens to take through the head at once."""
+    return max(64, logits_at_once(device) // vocabulary // 32 * 32)
+
+
 @cache
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
