@@ -126,7 +126,7 @@ def draw(tmp_path):
         tokenizer, chosen, progress = make_tokenizer(template), Options(data=data, **options), Progress("error")
         tokenizer.save_pretrained(folder := tmp_path / f"tokenizer{hash(template)}")
         source = SimpleNamespace(location=locate(folder, None))
-        model = SimpleNamespace(source=source, context=context, vocabulary=vocabulary, head=True)
+        model = SimpleNamespace(source=source, context=context, vocabulary=vocabulary, head=True, in_towers=[])
         found = prepare(find_sources(chosen), model, chosen, progress)
         ids = [row.ids for row in found.rows]
         return SimpleNamespace(

@@ -11,7 +11,7 @@ DENSE = "llama mistral qwen2 qwen3 gemma2 gemma3_text phi3 granite granitemoehyb
 EXPERTS = (
     "mixtral qwen2_moe qwen3_moe qwen3_next qwen3_5_moe_text granitemoe glm4_moe deepseek_v3 olmoe gpt_oss llama4_text"
 ).split()
-VISION = "gemma3 llava qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe llama4".split()
+VISION = "gemma3 llava qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe llama4 idefics3".split()
 FAMILIES = [*DENSE, *EXPERTS, *VISION]
 
 # The narrowest that every kernel takes: vLLM's W4A8 experts want multiples of 256.
@@ -66,6 +66,8 @@ CASES = [
     {"scheme": "w4a16", "format": "compressed-tensors", "weight_scales": "channel"},
     {"scheme": "w8a16", "format": "compressed-tensors", "weight_scales": "channel"},
     {"scheme": "w4a16", "format": "compressed-tensors", "recipe": MIXED},
+    *({"scheme": "w4a16", "format": "compressed-tensors", "also": part} for part in ("embeddings", "head", "towers")),
+    {"scheme": "w4a16", "format": "compressed-tensors", "also": "head,towers", "recipe": MIXED},
     *({"scheme": "fp8", "format": format, "kv_cache": "fp8"} for format in ("compressed-tensors", "modelopt")),
     *(
         {"scheme": scheme, "format": format, "skip": glob}

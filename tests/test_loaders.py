@@ -18,9 +18,6 @@ FAMILIES = (
     "qwen2_5_vl qwen3_vl_moe"
 ).split()
 
-# These must be read right too, but runs call them "not checked" until loader_checks.py has recorded them.
-UNRECORDED = {f"compressed-tensors w{bits}a16 per group" for bits in (5, 6)}
-
 
 @pytest.mark.parametrize("kind", sampled(FAMILIES, ["gpt2", "qwen3_moe"]))
 def test_transformers_is_right_or_says_what_to_do(kind, tmp_path):
@@ -32,7 +29,7 @@ def test_transformers_is_right_or_says_what_to_do(kind, tmp_path):
     for reader in ("transformers", "transformers with aqlm"):
         recorded = engines.CHECKED[reader]
         claimed = {*recorded["tried"]} - {*recorded["untried"].get(family.name, recorded["tried"])}
-        assert read.get(reader, set()) - UNRECORDED == claimed
+        assert read.get(reader, set()) == claimed
 
 
 def test_a_class_that_nobody_tried_is_not_checked(tmp_path, run):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from ..formats.base import TIED
 from ..result import Finding
 
 # These change no number that the model computes, and tools rewrite them.
@@ -31,7 +32,7 @@ def against_source(own: Any, source: Any, path: str = "") -> Iterator[Finding]:
         found, wanted = vars(own).get(name), vars(source).get(name)
         if hasattr(found, "model_type") and hasattr(wanted, "model_type"):
             yield from against_source(found, wanted, f"{path}{name}.")
-        elif _plain(found) != _plain(wanted):
+        elif _plain(found) != _plain(wanted) and (name, found) != (TIED, False):  # a lost head shows by itself
             yield Finding("config.json", f"has {path}{name} {found}, but the source has {wanted}.")
 
 

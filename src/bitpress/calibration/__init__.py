@@ -10,11 +10,13 @@ import torch
 
 from ..config.options import Options
 from ..errors import OptionError
+from ..model.batch import WithImages, shortened
 from ..model.lazy import LazyModel
 from ..result import DataUse
 from ..runtime.progress import Progress
 from .generate import answer
 from .held_out import HeldOut, held_out, lengths_held
+from .images import Images
 from .sampling import Sampler
 from .sources import DataSource
 from .tokens import DEFAULT_LENGTH, Encoder, Tokens
@@ -80,7 +82,8 @@ def prepare(
         raise OptionError(f"--generate {options.generate} leaves no room in the model's context of {lazy.context}.")
     progress.phase("Reading the calibration data")
     encoder = Encoder(lazy.source.location, lazy.vocabulary, context, options, progress)
-    samplers = [Sampler(source, encoder, options, progress) for source in sources]
+    images = Images(lazy.source.location, bool(lazy.in_towers), options)
+    samplers = [Sampler(source, encoder, images, options, progress) for source in sources]
     stream = _in_turn([sampler.draw() for sampler in samplers])
     drawn = list(islice(stream, options.samples))
     for sampler in samplers:
@@ -131,7 +134,8 @@ def _in_pieces(rows: list[Tokens], room: float, generated: int = 0) -> list[Toke
     kept = []
     for start in range(0, 1 if generated else max(len(row.ids) for row in rows), FAST_ROW_LENGTH):
         for row in rows:
-            ids = row.ids if generated else row.ids[start : start + FAST_ROW_LENGTH]
+            later = [] if isinstance(row.ids, WithImages) else row.ids[start : start + FAST_ROW_LENGTH]
+            ids = row.ids if generated else later if start else shortened(row.ids, FAST_ROW_LENGTH)
             if ids and room > 0:
                 kept.append(Tokens(ids, row.cut))
                 room -= len(ids) + generated

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ..errors import BitpressError, OptionError
+from ..model.batch import shortened
 from .messages import BadRow
 from .rows import interpret
 from .sources import DataSource, reserve
@@ -36,14 +37,14 @@ def held_out(used: Sequence[Tokens], offered: Iterator[Tokens], encoder: Encoder
     """Those of the `offered` rows that were not `used`, or else the reserve."""
     lengths = lengths_held(sum(len(row.ids) + generated for row in used))
     length, wanted = min(lengths[0], encoder.length), sum(lengths)
-    seen = {tuple(row.ids[:length]) for row in used}  # logs repeat themselves
+    seen = {repr(shortened(row.ids, length)) for row in used}  # logs repeat themselves
     spare: list[list[int]] = []
     with suppress(BitpressError):  # a bad row that calibration did not need stops nothing
-        for ids in (row.ids[:length] for row in offered):
-            if len(ids) > 1 and tuple(ids) not in seen:
-                seen.add(tuple(ids))
+        for ids in (shortened(row.ids, length) for row in offered):
+            if len(ids) > 1 and repr(ids) not in seen:
+                seen.add(repr(ids))
                 spare.append(ids)
-            if sum(map(len, spare)) >= wanted:
+            if sum(min(len(row), length) for row in spare) >= wanted:
                 break
     if 2 * sum(map(len, spare)) >= min(wanted, 4 * LEAST_TOKENS):
         return HeldOut(spare, "rows that calibration did not use")

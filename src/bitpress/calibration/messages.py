@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
 
-MEDIA = "left_out"
-"""Set in a message that had images, audio or files. It is taken out before the template sees it."""
+MEDIA = "all_parts"
+"""In a message that has images, audio or files: its texts and its `Media`, in order. No template sees it."""
 
 _ROLES = {
     **dict.fromkeys(["gpt", "bot", "chatgpt", "model", "ai"], "assistant"),
@@ -17,7 +18,16 @@ _ROLES = {
 _CALLS = ("tool_use", "function_call", "functionCall")
 _RESULTS = ("tool_result", "function_call_output", "functionResponse", "function_response")
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+_GEMINI_FILES = ("inline_data", "inlineData", "file_data", "fileData")
+_IMAGE_KEYS = ("image_url", "image", "source", *_GEMINI_FILES, "bytes", "url", "path", "file_uri", "fileUri")
 _SCHEMAS = ("parameters", "input_schema", "parametersJsonSchema")
+
+
+@dataclass(frozen=True)
+class Media:
+    is_image: bool
+    where: Any = None
+    """A path or a URL, an image's bytes, or one of PIL's. None if the part does not say."""
 
 
 class BadRow(Exception):
@@ -109,7 +119,7 @@ def _known(role: Any) -> Any:
 
 def _from_parts(role: str, parts: list[Any]) -> list[Message]:
     """The results of tools become messages of their own, ahead of the rest."""
-    texts, thoughts, calls, results, media = [], [], [], [], False
+    texts, thoughts, calls, results, shown = [], [], [], [], list[str | Media]()
     for part in ({"text": part} if isinstance(part, str) else part for part in parts):
         if not isinstance(part, Mapping):
             raise BadRow(f"a message has a part of type {type(part).__name__}")
@@ -124,14 +134,30 @@ def _from_parts(role: str, parts: list[Any]) -> list[Message]:
             thoughts.append(text_of(_first(part, "thinking", "text", "content", "summary") or ""))
         elif isinstance(part.get("text"), str):
             texts.append(part["text"])
+            shown.append(part["text"])
         else:
-            media = True
-    thought = "\n".join(filter(None, thoughts))
+            shown.append(_media(part))
+    thought, media = "\n".join(filter(None, thoughts)), shown if len(shown) > len(texts) else None
     if results and not (texts or calls or thought or media):
         return results
     own = {"role": role, "content": "\n".join(texts) if texts or not (calls or thoughts) else None}
-    given = _given(tool_calls=calls or None, reasoning_content=thought or None, **{MEDIA: media or None})
+    given = _given(tool_calls=calls or None, reasoning_content=thought or None, **{MEDIA: media})
     return [*results, own | given]
+
+
+def image_at(value: Any) -> Media:
+    """APIs and data sets wrap an image's place in objects, and give its data as base64 with no `data:` before it."""
+    if not isinstance(value, Mapping):
+        return Media(True, value)
+    if isinstance(data := value.get("data"), str):
+        return Media(True, f"data:;base64,{data}")
+    return image_at(next((value[key] for key in _IMAGE_KEYS if value.get(key) is not None), None))
+
+
+def _media(part: Mapping[str, Any]) -> Media:
+    inner = _first(part, *_GEMINI_FILES)
+    kind = _first(inner, "mime_type", "mimeType") if isinstance(inner, Mapping) else part.get("type")
+    return image_at(part) if "image" in str(kind or list(part)) else Media(False)
 
 
 def _of_kind(part: Mapping[str, Any], kinds: tuple[str, ...]) -> Mapping[str, Any] | None:

@@ -1,11 +1,12 @@
 """The shapes that a row of calibration data comes in, brought down to three: text, chat and token ids."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .messages import MEDIA, BadRow, Message, text_of, to_messages, to_tools
+from .messages import MEDIA, BadRow, Media, Message, image_at, text_of, to_messages, to_tools
 
 # What each key holds, in lower case. Of a row with several keys of one kind, the first is read.
 IDS = ("input_ids", "prompt_token_ids")
@@ -24,6 +25,7 @@ ENVELOPES = (
 )
 
 CONTENT_KEYS = ("input_ids", *TURNS[:2], *TEXTS, *TURNS[2:], *QUESTIONS, *IDS[1:])
+IMAGE_MARK = "<image>"
 LONG_TEXT = 200  # characters; shorter text that nothing reads is taken for a label or an id
 _LISTS = (*IDS, *TURNS)
 _ENVELOPES = frozenset(ENVELOPES)
@@ -38,8 +40,8 @@ class Chat:
     """Further keywords for the chat template."""
 
     @property
-    def has_media(self) -> bool:
-        return any(MEDIA in message for message in self.messages)
+    def media(self) -> list[Media]:
+        return [part for message in self.messages for part in message.get(MEDIA, ()) if isinstance(part, Media)]
 
 
 Row = str | Chat | list[int]
@@ -165,7 +167,29 @@ def _chat(row: dict[str, Any], messages: list[Message], reply: str | list[Messag
     if not isinstance(options, Mapping):
         raise BadRow("its chat_template_kwargs are not an object")
     options = {key: row[key] for key in TEMPLATE_OPTIONS if key in row} | dict(options)
-    return Chat(messages, to_tools(tools) if tools else None, options)
+    return Chat(
+        _with_images(messages, row.get("images", row.get("image"))), to_tools(tools) if tools else None, options
+    )
+
+
+def _with_images(messages: list[Message], given: Any) -> list[Message]:
+    """Data sets keep images beside the messages, which mark their places. Unmarked ones open the first question."""
+    if not (images := [image_at(one) for one in (given if isinstance(given, list) else [given]) if one is not None]):
+        return messages
+
+    def filled(message: Message) -> Message:
+        parts: list[str | Media] = []
+        for part in message.get(MEDIA) or re.split(f"({IMAGE_MARK})", message["content"] or ""):
+            parts.append(images.pop(0) if images and part in (IMAGE_MARK, Media(True)) else part)
+        if MEDIA not in message and len(parts) == 1:
+            return message
+        return message | {MEDIA: parts, "content": "".join(part for part in parts if isinstance(part, str))}
+
+    messages = list(map(filled, messages))
+    if images:
+        first = next((message for message in messages if message["role"] == "user"), messages[0])
+        first[MEDIA] = [*images, *first.get(MEDIA, [first["content"] or ""])]
+    return messages
 
 
 def _same_answer(last: Message, reply: Message) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from ..config.options import Options
 from ..errors import BitpressError, listing
 from ..runtime.progress import Progress
-from .messages import BadRow
+from .images import Images, Unseen
+from .messages import BadRow, Media
 from .rows import Chat, Row, interpret, unread
 from .sources import DataSource
 from .tokens import Encoder, Tokens
@@ -30,7 +31,10 @@ class Drawn(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, source: DataSource, encoder: Encoder, options: Options, progress: Progress) -> None:
+    def __init__(
+        self, source: DataSource, encoder: Encoder, images: Images, options: Options, progress: Progress
+    ) -> None:
+        self._images, self._unseen = images, Counter[str]()
         self._source, self._encoder, self._options, self._progress = source, encoder, options, progress
         self._random = random.Random(options.seed)
         self._seen = self._empty = self._bad = self._tried = self._refused = 0
@@ -61,6 +65,11 @@ class Sampler:
         return self._encoded(chosen, spare)
 
     def finish(self) -> None:
+        for why, count in self._unseen.items():
+            self._progress.warn(
+                f"{count:,} of the {self._tried:,} rows drawn from {self._source.label} have images that are not "
+                f"used, as {why}."
+            )
         if self._bad:
             self._progress.warn(f"Skipped {self._bad:,} of {self._seen:,} rows. The first: {self._first_problem}.")
         if self._refused:
@@ -73,8 +82,8 @@ class Sampler:
         of_rows = f"of the {len(chosen):,} rows drawn from {self._source.label}"
         if chats and not self._encoder.has_template:
             warn("The model has no chat template, so the messages of a row are joined as plain text.")
-        if with_media := sum(chat.has_media for chat in chats):
-            warn(f"{with_media:,} {of_rows} have images, audio or files. Only their text is used.")
+        if with_media := sum(Media(False) in chat.media for chat in chats):
+            warn(f"{with_media:,} {of_rows} have audio, video or files, which are not used.")
         keys = Counter(key for one in chosen if not self._options.data_field for key in unread(one.value, one.row))
         if keys:
             warn(
@@ -116,10 +125,19 @@ class Sampler:
     def _encode(self, drawn: Drawn) -> Tokens | None:
         self._tried += 1
         try:
-            return self._encoder.encode(drawn.row)
+            return self._with_images(drawn.row) or self._encoder.encode(drawn.row)
         except BadRow as problem:
             self._refused += 1
             self._first_refusal = self._first_refusal or f"{self._source.label}, {drawn.where}: {problem}"
+            return None
+
+    def _with_images(self, row: Row) -> Tokens | None:
+        if not (isinstance(row, Chat) and any(part.is_image for part in row.media)):
+            return None
+        try:
+            return self._encoder.with_images(self._images.row(row, self._source.folder))
+        except Unseen as why:
+            self._unseen[str(why)] += 1
             return None
 
     def _windows(self, passages: Iterable[str]) -> Iterator[Tokens]:

@@ -42,6 +42,11 @@ class DataSource:
     left_out: Sequence[str] = ()
     """Files among those that are not read."""
 
+    @property
+    def folder(self) -> Path:
+        """Where the files lie that its rows name."""
+        return next((path if path.is_dir() else path.parent for path in self.paths), Path())
+
     def digest(self) -> str | None:
         if len(self.paths) != 1 or not self.paths[0].is_file():
             return None

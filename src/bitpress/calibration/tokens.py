@@ -10,8 +10,10 @@ from typing import Any
 from ..checkpoint.location import Location, locate, read_json
 from ..config.options import Options
 from ..errors import BitpressError, gist
+from ..model.batch import WithImages, shortened
 from ..model.lazy import LazyModel
 from ..runtime.progress import Progress
+from .images import Unseen
 from .messages import MEDIA, BadRow
 from .rows import Chat, Row
 
@@ -41,6 +43,7 @@ class Encoder:
         self._model, self._vocabulary, self._options = model, vocabulary, options
         if context is not None and (options.seq_len or 0) > context:
             progress.note(f"Rows are limited to {context:,} tokens by the model's context.")
+        self._context = context
         self._longest_ids = min(filter(None, [options.seq_len, context]), default=None)
         self.length = min(filter(None, [options.seq_len or DEFAULT_LENGTH, context]))
         """The longest row made from text."""
@@ -62,6 +65,15 @@ class Encoder:
         body = list(dropwhile(lambda token: token == self._bos, ids))
         lead = ids[:1] if len(body) < len(ids) else self._lead
         return self._checked(lead + body if special else body, self.length)
+
+    def with_images(self, row: WithImages) -> Tokens:
+        """The tokens of its images do not count toward its length, as far as the model's context allows."""
+        kept = shortened(row, self.length)
+        if self._context and row.least >= self._context:
+            raise Unseen(f"they take more than the model's context of {self._context:,} tokens")
+        del kept[self._context or len(kept) :]
+        self._checked(kept, None)
+        return Tokens(kept, len(kept) < len(row))
 
     def windows(self, passages: Sequence[str], length: int) -> Iterator[Tokens]:
         """Consecutive rows of a running text. Only the last may be short."""

@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 COPIES = -1  # the number for all that is copied before the first layer
 ENDS = -2  # and for the embeddings and the head, where they are quantized after the last
+TOWERS = -3
 
 
 class Journal:

@@ -145,8 +145,13 @@ def _support(
     assert serving.engine is not None
     names = {linear: name for block in model.blocks for linear, name in block.items()}
     schemes = {linear: seen[name].scheme for linear, name in names.items() if name in seen}
+    inside = describe(model.lazy, model.linears, schemes, [], model.lazy.dtype, bool(stored.kv_scales))
+    outside = {name: part for name, part in model.outside.items() if name in seen}
     contents = replace(
-        describe(model.lazy, model.linears, schemes, [], model.lazy.dtype, bool(stored.kv_scales)),
+        inside,
+        schemes={**inside.schemes, **{name: seen[name].scheme for name in outside}},
+        shapes={**inside.shapes, **{name: seen[name].shape for name in outside}},
+        outside=outside,
         skipped=[name for name in names.values() if name not in stored.linears],
         size_bytes=sum(spec.nbytes for spec in stored.specs.values()),
         act_order=any(one.act_order for one in seen.values()),

@@ -24,7 +24,7 @@ from ..formats import FORMATS, Contents, Format, check_contents
 from ..formats.reader import QuantizedCheckpoint
 from ..grids import IntGrid, Quantized
 from ..loading.adapters import rescaled_in
-from ..model.architecture import Architecture, architecture_of
+from ..model.architecture import architecture_of
 from ..model.lazy import loaded_names
 from ..model.siblings import is_expert, matrix_name
 from ..pipeline.configs import write_configs
@@ -64,7 +64,7 @@ def convert(
             source, target = QuantizedCheckpoint(location), FORMATS[format]()
             if target.name == source.format.name:
                 raise OptionError(f"{location.name} is already in the {format} format.")
-            contents = replace(_survey(source, target, progress), model=_model_of(source, chosen))
+            contents = _with_model(_survey(source, target, progress), source, chosen)
             check_contents(target, contents)
             shapes, refusals = contents.shapes, engines.readers(target.name, contents, engines.Serving())
             engines.announce(target.name, contents, engines.Serving(), progress)
@@ -169,14 +169,14 @@ def _survey(source: QuantizedCheckpoint, target: Format, progress: Progress) -> 
     return Contents(schemes, left, source.dtype, spellings, skipped, bool(source.kv_scales), shapes)
 
 
-def _model_of(source: QuantizedCheckpoint, options: Options) -> Architecture:
+def _with_model(contents: Contents, source: QuantizedCheckpoint, options: Options) -> Contents:
     """Nothing is known of a model that brings code which we may not run."""
     try:
         model = Decoded.alone(source, options)
     except BitpressError:
-        return Architecture()
+        return contents
     quantized = {linear for block in model.blocks for linear, name in block.items() if name in source.linears}
-    return architecture_of(model.lazy, model.linears, quantized)
+    return replace(contents, model=architecture_of(model.lazy, model.linears, quantized), outside=model.outside)
 
 
 def _signed(scheme: Scheme) -> Scheme:

@@ -53,7 +53,7 @@ def evaluate(
             perplexity, verdicts = cast(Scores, compare(comparison, Caps.of(chosen, device), progress))
         except torch.OutOfMemoryError as error:
             raise BitpressError(f"{device} ran out of memory. Lower --max-gpu-memory or --seq-len.") from error
-    tokens = sum(len(row) - 1 for row in held.rows)
+    tokens = sum(len(batch.following[batch.predicted]) for batch in lazy.in_batches(held.rows, 1))
     return Evaluation(perplexity, tokens, held.name, dict(zip(models, verdicts, strict=True)))
 
 

@@ -35,9 +35,13 @@ CONVERT_OPTIONS = ("max_shard_size", "overwrite", "trust_remote_code", *_EVERYWH
 CHECK_OPTIONS = ("engine", "gpu", "tp", "ep", "base", "gguf_template", "trust_remote_code", *_EVERYWHERE)
 LOAD_OPTIONS = ("device", "dtype", "trust_remote_code", *_EVERYWHERE)
 EVAL_OPTIONS = (
-    *("data", "data_field", "data_lines", "no_special_tokens", "samples", "seq_len", "seed", "tokenizer", "max_kl"),
+    *("data", "data_field", "data_lines", "fetch_images", "no_special_tokens", "samples", "seq_len", "seed"),
+    *("tokenizer", "max_kl"),
     *("device", "dtype", "max_memory", "max_gpu_memory", "base", "gguf_template", "trust_remote_code", *_EVERYWHERE),
 )
+
+PARTS = EMBEDDINGS, HEAD, TOWERS = "embeddings", "head", "towers"
+"""What lies outside the layers, and can be quantized."""
 
 FIT = "fit"
 TARGETS = ("target_size", "target_bits")
@@ -154,6 +158,13 @@ class Options:
     only: Sequence[str] = _option(
         (), "Scheme", "Quantize only the linears that match. Repeatable.", metavar="GLOB", flag_type=list[str]
     )
+    also: str | Sequence[str] | None = _option(
+        None,
+        "Scheme",
+        f"Quantize these too: {', '.join(PARTS)}. Repeatable. A target adds those that the engine is known to load.",
+        metavar="PART",
+        flag_type=list[str],
+    )
 
     data: StrPath | Iterable[Any] | None = _option(
         None,
@@ -166,6 +177,9 @@ class Options:
     )
     data_field: str | None = _option(None, "Calibration", "The column or key to read.", metavar="NAME")
     data_lines: bool = _option(False, "Calibration", "Take each line of a file as one prompt, whatever its suffix.")
+    fetch_images: bool = _option(
+        False, "Calibration", "Download the images that rows link to. Files and data URLs need no flag.", recipe=False
+    )
     no_special_tokens: bool = _option(False, "Calibration", "Leave out BOS and the tokenizer's other special tokens.")
     samples: int = _option(128, "Calibration", "Rows to calibrate on, if the data holds them.", metavar="N", least=1)
     seq_len: int | None = _option(
@@ -267,6 +281,10 @@ class Options:
             _check(option.name, getattr(self, option.name), option.type, option.metadata["least"])
         for name in ("skip", "only"):
             object.__setattr__(self, name, texts(name, getattr(self, name) or ()))
+        parts = _names("also", self.also or ())
+        if unknown := [part for part in parts if part not in PARTS]:
+            raise OptionError(f"--also is {unknown[0]!r}; choose from {', '.join(PARTS)}.")
+        object.__setattr__(self, "also", [part for part in PARTS if part in parts] or None)
         for scheme in self.schemes or [""]:
             if family(scheme) not in SCHEMES:
                 raise OptionError(
@@ -300,8 +318,7 @@ class Options:
 
     @property
     def schemes(self) -> tuple[str, ...]:
-        names = (name.strip().lower() for text in texts("scheme", self.scheme) for name in text.split(","))
-        return tuple(dict.fromkeys(names))
+        return _names("scheme", self.scheme)
 
     @property
     def targets(self) -> dict[str, dict[str, Any]]:
@@ -356,6 +373,10 @@ def texts(name: str, value: Any) -> tuple[str, ...]:
     if not all(isinstance(text, str) for text in found):
         raise OptionError(f"{flag(name)} is {value!r}; it must be text or a list of texts.")
     return found
+
+
+def _names(option: str, value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip().lower() for text in texts(option, value) for name in text.split(",")))
 
 
 def _words(name: str, value: Any) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..calibration.held_out import HeldOut
 from ..distributed.shard import BlockShard
-from ..model.batch import Batch
+from ..model.batch import Batch, show_images
 from ..model.forward import Forward, advance, hidden_states, paused, waiting_at
 from ..model.head import Head, Unscorable
 from ..model.interception import MatmulInterceptor, Observe
@@ -77,7 +77,7 @@ class Comparison:
             if (lazy := candidate.model.lazy) is self._lazy:
                 candidate.forwards = begin(lazy)
             else:
-                lazy.prepare_to_run(self._device, candidate.model.read)
+                lazy.prepare_to_run(self._device, candidate.model.read, show_images(self.held.rows))
                 candidate.forwards = begin(lazy)
                 lazy.release_embeddings()
 
@@ -172,7 +172,7 @@ class Comparison:
             step = tokens_to_score(self._device, self._lazy.vocabulary)
             for batch, *forwards in zip(self._batches, *self._every_models_batches(), strict=True):
                 logits = [heads[model].logits(one, step) for model, one in zip(models, forwards, strict=True)]
-                following = torch.cat([x[1:n] for x, n in zip(batch.ids, batch.lengths, strict=True)]).to(self._device)
+                following = batch.following[batch.predicted].to(self._device)
                 for targets, *chunks in zip(following.split(step), *logits, strict=True):
                     sums += torch.stack(list(_scores(targets, chunks))).cpu()
                     report(len(targets) / self._tokens)

@@ -15,6 +15,7 @@ from ..formats.reader import QuantizedCheckpoint, QuantizedTensors
 from ..grids import WHOLE, Fp8Grid
 from ..model.cache import Update, caching_with, find_attention
 from ..model.config_only import ConfigOnlySource
+from ..model.ends import parts_of
 from ..model.interception import Integers, MatmulInterceptor
 from ..model.lazy import LazyModel, open_model
 from ..model.linears import Linear, find_linears
@@ -55,6 +56,11 @@ class Decoded:
         """A checkpoint with no source at hand: its own config says where each tensor belongs."""
         source = ConfigOnlySource(stored.location, options.trust_remote_code, stored.names)
         return cls.of(open_model(source, options, CPU, to_run=False), stored, CPU)
+
+    @property
+    def outside(self) -> dict[str, str]:
+        """As in `Contents`."""
+        return parts_of(self.lazy, self._packed.keys() - {name for block in self.blocks for name in block.values()})
 
     def missing(self) -> list[str]:
         """The model's tensors that the store lacks, by the source's names."""

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from ..config.options import FORMAT_NAMES
+from ..config.options import FORMAT_NAMES, TOWERS
 from ..config.scheme_table import family
 from ..errors import OptionError, listing
 from .base import Contents, Format
@@ -40,6 +40,9 @@ def _objection(format: Format, contents: Contents) -> str | None:
         return "several schemes in one model"
     if contents.skipped and not format.skips:
         return f"linears that are left unquantized ({listing(contents.skipped, 4)}), as its loader has no list of them"
+    ends = [name for name, part in contents.outside.items() if part != TOWERS]
+    if ends and not (format.quantizes_ends or format.adds):
+        return f"a quantized {listing(ends)}"
     if contents.kv_cache and format.kv_scales is None:
         return "scales for a KV cache"
     objections = {name: format.objection(scheme, contents.shapes[name]) for name, scheme in contents.schemes.items()}

@@ -17,6 +17,8 @@ from ..model.siblings import expert_number, fused_name, is_expert, kind_of, matr
 from .containers.safetensors import Safetensors
 from .pieces import View
 
+TIED = "tie_word_embeddings"
+
 Json = dict[str, Any]
 Parts = Mapping[str, Tensor]
 """The tensors of one linear, by what follows its name."""
@@ -33,6 +35,8 @@ class Matrix(NamedTuple):
     scheme: Scheme
     inputs: int
     outputs: dict[str, int]
+    outside: str | None
+    """Which of `PARTS` it lies in, if any."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Contents:
     model: Architecture = Architecture()
     size_bytes: int = 0
     act_order: bool = False
+    outside: Mapping[str, str] = field(default_factory=dict)
+    """For the quantized matrices outside the layers, which of `PARTS` each lies in."""
 
     @cached_property
     def matrices(self) -> list[Matrix]:
@@ -61,9 +67,10 @@ class Contents:
         for name, scheme in self.schemes.items():
             if not expert_number(name):
                 (outputs, inputs), whole = self.shapes[name], matrix_name(name)
-                fused.setdefault(whole, Matrix(whole, scheme, inputs, {})).outputs[name.rpartition(".")[2]] = outputs
+                matrix = fused.setdefault(whole, Matrix(whole, scheme, inputs, {}, self.outside.get(name)))
+                matrix.outputs[name.rpartition(".")[2]] = outputs
         kinds: dict[object, Matrix] = {}
-        for name, scheme, inputs, outputs_of in fused.values():
+        for name, scheme, inputs, outputs_of, _ in fused.values():
             kind = kind_of(name), scheme, inputs, *outputs_of.values()
             kinds.setdefault(kind, fused[name])
         return list(kinds.values())
@@ -116,7 +123,9 @@ class Format:
     takes_any_mix: ClassVar[bool] = False
     """Whether its engines take each matrix as it is stored, whatever its siblings are."""
     quantizes_ends: ClassVar[bool] = False
-    """Whether the embeddings and the head are quantized too."""
+    """Whether the embeddings and the head are quantized unasked."""
+    adds: ClassVar[tuple[str, ...]] = ()
+    """Those of `PARTS` that `--also` can add. Their engines cannot tie a quantized head, so it gets its own tensors."""
     largest_group: ClassVar[int] = 128
     """The largest group size to choose, where the user gave none."""
     skips: ClassVar[bool] = True
@@ -175,6 +184,14 @@ class Format:
     def reconcile(self, siblings: Sequence[dict[str, Tensor]]) -> None:
         """Make the encoded linears that an engine fuses agree on what only this format stores."""
 
+    def stacked(self, pieces: Sequence[Parts]) -> dict[str, Tensor]:
+        """One linear from encoded pieces of its rows, for a scheme that is encoded `row_by_row`."""
+        return {part: torch.cat([piece[part] for piece in pieces]) for part in pieces[0]}
+
+    def row_by_row(self, scheme: Scheme) -> bool:
+        """Whether each of its matrices has one row for each output."""
+        return self.quantizes_ends
+
     def encode_kv_scale(self, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return scale
 
@@ -211,6 +228,9 @@ class Format:
 
     def layout(self, shape: tuple[int, int], scheme: Scheme, dtype: torch.dtype) -> dict[str, Spec]:
         """The tensors of such a linear. They are found by encoding a blank one, so the two cannot disagree."""
+        if self.row_by_row(scheme) and shape[0] > 1:  # a blank embedding would take gigabytes
+            one_row = self.layout((1, shape[1]), scheme, dtype).items()
+            return {part: Spec((shape[0], x.shape[1]), x.dtype) if x.shape[1:] else x for part, x in one_row}
         blank = replace(
             scheme.grid.blank(*shape),
             input_scale=torch.ones(()) if scheme.static else None,

@@ -2,7 +2,8 @@
 
 import inspect
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any, Self
@@ -18,6 +19,38 @@ PADDING_SHARE = 1 / 16
 _UNPADDED = ("cpmant", "prophetnet")
 
 
+class WithImages(list[int]):
+    """The token ids of a row that shows images. A slice of it is a plain row."""
+
+    inputs: Callable[[], Mapping[str, Tensor]]
+    """Makes the model's further inputs. Pixels take far more room than files, so they are not kept."""
+    placeholders: frozenset[int]
+    """The tokens that stand in for an image."""
+    pixels: int
+    digest: str
+
+    def __repr__(self) -> str:
+        return super().__repr__() + self.digest
+
+    @property
+    def least(self) -> int:
+        """The tokens up to the end of its last image."""
+        return max((place + 1 for place, token in enumerate(self) if token in self.placeholders), default=len(self))
+
+
+def shortened(row: list[int], length: int) -> list[int]:
+    """Images stay whole, and the tokens that stand in for them do not count."""
+    if not isinstance(row, WithImages):
+        return row[:length]
+    cut = copy(row)
+    del cut[max(length + sum(token in row.placeholders for token in row), row.least + 1) :]
+    return cut
+
+
+def show_images(rows: Iterable[list[int]]) -> bool:
+    return any(isinstance(row, WithImages) for row in rows)
+
+
 @dataclass(frozen=True)
 class Batch:
     ids: Tensor
@@ -26,13 +59,32 @@ class Batch:
     """The model's further inputs, such as `position_ids`."""
     padded_from: Sequence[int] = ()
     """The lengths of the rows, if they differ."""
+    with_images: WithImages | None = None
+    """Its only row, if that shows images."""
 
     @property
     def lengths(self) -> Sequence[int]:
         return self.padded_from or [self.ids.shape[1]] * len(self.ids)
 
-    def inputs(self, device: torch.device) -> dict[str, Tensor]:
-        return {name: values.to(device) for name, values in {"input_ids": self.ids, **self.others}.items()}
+    @property
+    def following(self) -> Tensor:
+        """The next token at each place that has one, row after row."""
+        return torch.cat([row[1:length] for row, length in zip(self.ids, self.lengths, strict=True)])
+
+    @property
+    def predicted(self) -> Tensor | slice:
+        """Which of the `following` a model has learned to predict. Those that stand in for an image are given."""
+        if self.with_images is None:
+            return slice(None)
+        return torch.tensor([n for n, x in enumerate(self.with_images[1:]) if x not in self.with_images.placeholders])
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        given = {"input_ids": self.ids, **self.others}
+        if self.with_images is not None:
+            made = dict(self.with_images.inputs())
+            whole, kept = made.pop("input_ids").shape, self.ids.shape[1]
+            given |= {name: x[:, :kept] if x.shape[:2] == whole else x for name, x in made.items()}
+        return {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in given.items()}
 
 
 @dataclass(frozen=True)
@@ -61,8 +113,11 @@ class Batching:
         return cls(pads, not causal, (1, switch) if switch else (1,))
 
     def __call__(self, rows: Sequence[list[int]], most_tokens: int) -> list[Batch]:
-        ordered = iter(sorted(rows, key=len, reverse=True))
-        return [self._batch(list(islice(ordered, len(own)))) for own in self.cut(list(map(len, rows)), most_tokens)]
+        """A row with images is a batch of its own."""
+        plain = sorted((row for row in rows if not isinstance(row, WithImages)), key=len, reverse=True)
+        ordered, cuts = iter(plain), self.cut(list(map(len, plain)), most_tokens)
+        alone = [Batch(torch.tensor([row]), with_images=row) for row in rows if isinstance(row, WithImages)]
+        return [self._batch(list(islice(ordered, len(own)))) for own in cuts] + alone
 
     def cut(self, lengths: Sequence[int], most_tokens: int) -> Iterator[list[int]]:
         """The lengths in each batch, from the longest down."""

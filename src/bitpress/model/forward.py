@@ -91,7 +91,8 @@ class Forward(threading.Thread):
         self._gradients = gradients
         self.call: Call | None = None
         self.padding, self.tokens, self.length = Padding(batch.lengths, device), sum(batch.lengths), batch.ids.shape[1]
-        self._model, self._inputs, self._depth = lazy.model, batch.inputs(device), len(lazy.blocks)
+        self._model, self._inputs, self._depth = lazy.model, batch.inputs(device, lazy.dtype), len(lazy.blocks)
+        self.predicted = batch.predicted
         self._to_end, self._to_head, self._logits = to_end or to_head, to_head, None
         self.outputs: Tensor | None = None
         """Once it has gone `to_head` in a model that writes no text: what that gives, for each token if it can."""
@@ -132,6 +133,13 @@ class Forward(threading.Thread):
             pass
         except Exception as error:
             self._calls.put(error)
+
+    def begin(self) -> None:
+        """Runs up to the first block. The model holds on to its inputs, so images are emptied once they are seen."""
+        self.start()
+        self._wait()
+        for name in (name for name in self._inputs if name.startswith("pixel")):
+            self._inputs[name].set_(self._inputs[name].new_empty(0).untyped_storage())
 
     def _wait(self) -> None:
         done = -1 if self.call is None else self.call.block
@@ -185,8 +193,7 @@ def paused(
     try:
         for batch in batches:
             forwards.append(Forward(lazy, batch, device, offload, not forwards, to_head, gradients))
-            forwards[-1].start()
-            forwards[-1]._wait()
+            forwards[-1].begin()
             report(1)
         torch.set_num_threads(threads)
         yield forwards
@@ -223,6 +230,8 @@ class _ProductsOnMainThread(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         work = partial(func, *args, **kwargs or {})
+        if func is nn.functional.scaled_dot_product_attention:  # a tower's, which has use for every core
+            return _hand_over(work)
         if func not in PRODUCTS and func is not torch.einsum:
             return work()
         self.last = _hand_over(work)

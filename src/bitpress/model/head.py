@@ -27,7 +27,7 @@ class Head:
         self._lazy.release_head()
 
     def logits(self, forward: Forward, step: int) -> Iterator[Tensor]:
-        """`[step, vocabulary]` at a time, for every token but the last of each row. This ends the forward pass."""
+        """`[step, vocabulary]` at a time, for every token that predicts another. This ends the forward pass."""
         states, finish = self.ended(forward)
         return (finish(self.product(chunk)).reshape(len(chunk), -1) for chunk in states.split(step))
 
@@ -45,6 +45,7 @@ class Head:
         whole, states = call.args[0].shape[:2] == forward.padding.shape, call.args[0][0, :1].clone()
         if whole:
             states = torch.cat([row[: n - 1] for row, n in zip(call.args[0], forward.padding.lengths, strict=True)])
+            states = states[forward.predicted]
         sample = self.product(states[:1].detach()).as_subclass(_Traced)
         sample.replay = lambda logits: logits
         finished = forward.finish(sample)

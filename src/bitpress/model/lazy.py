@@ -18,6 +18,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     convert_and_load_state_dict_in_model,
     rename_source_key,
+    revert_weight_conversion,
 )
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.logging import set_tqdm_hook
@@ -49,7 +50,10 @@ class Origin:
 
 
 class LazyModel:
-    """`in_bf16` is as in `MatmulInterceptor`. `config` replaces the source's."""
+    """`in_bf16` is as in `MatmulInterceptor`. `config` replaces the source's.
+
+    A model that is `untied`, or whose `config` says so, reads its head by a name that only a checkpoint has.
+    """
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class LazyModel:
         trust_remote_code: bool,
         in_bf16: bool = False,
         config: Stored | None = None,
+        untied: bool = False,
     ) -> None:
         self.source, self.dtype, self.in_bf16 = source, dtype, in_bf16
         self.model = build(config or source, dtype, trust_remote_code)
@@ -65,7 +70,7 @@ class LazyModel:
         """The head of a language model. Any other head is small, and is loaded with the embeddings."""
         self._rules = get_model_conversion_mapping(self.model)
         self._renamings = _renamings(self._rules)
-        self._names = {module: name for name, module in self.model.named_modules()}
+        self._names: dict[Any, str] = {module: name for name, module in self.model.named_modules()}
         self._empty: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
 
         stack = self._find_stack()
@@ -77,10 +82,16 @@ class LazyModel:
             for module, name in self._names.items()
             if (isinstance(module, transformers.PreTrainedModel) and stack not in module.modules())
         )
-        self.tied = {name for pair in self.model.all_tied_weights_keys.items() for name in pair}
+        ties = self.model.all_tied_weights_keys
+        for name in [name for name in ties if untied and self.in_head(name)]:
+            del ties[name]
+        self.tied = {name for pair in ties.items() for name in pair}
         self.origins = self._find_origins()
         """For each parameter and stored buffer, where it comes from. Tied parameters share their origins."""
+        if self.head is not None and (untied or config):
+            self.origins.setdefault(head := f"{self._names[self.head]}.weight", [Origin(head)])
         self._check_complete()
+        self.in_towers = list(filter(self.in_tower, self.origins))
         self._parts: dict[int | None, list[str]] = {}
         for parameter in self.origins:
             if not self.in_tower(parameter) and not self.in_head(parameter):
@@ -118,6 +129,10 @@ class LazyModel:
         """A checkpoint's tensor in transformers' spelling, before any merging or splitting."""
         return rename_source_key(name, self._renamings, [], self.model.base_model_prefix, self._empty)[0]
 
+    def as_saved(self, parameter: str) -> str:
+        """The inverse of `renamed`."""
+        return next(iter(revert_weight_conversion(self.model, {parameter: self._empty[parameter]})))
+
     def has_place_for(self, name: str) -> bool:
         """Whether transformers would load a checkpoint's tensor of this name, if only by merging it with others."""
         converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
@@ -133,7 +148,7 @@ class LazyModel:
         number = name.removeprefix(self._stack_prefix).partition(".")[0]
         return int(number) if name.startswith(self._stack_prefix) and number.isdecimal() else None
 
-    def name_of(self, module: nn.Module) -> str:
+    def name_of(self, module: object) -> str:
         return self._names[module]
 
     def block_name(self, block: int) -> str:
@@ -156,8 +171,10 @@ class LazyModel:
 
     def sources(self, block: int | None, filled: Collection[str] = ()) -> list[str]:
         """The source tensors of a block. `None` stands for what runs before and between the blocks."""
-        names = (name for name in self.parameters(block) if name not in filled)
-        return list(dict.fromkeys(origin.name for name in names for origin in self.origins[name]))
+        return self._sources_of(name for name in self.parameters(block) if name not in filled)
+
+    def _sources_of(self, parameters: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(origin.name for name in parameters for origin in self.origins[name]))
 
     def in_block(self, name: str) -> str:
         return name.removeprefix(self._stack_prefix).partition(".")[2]
@@ -212,24 +229,27 @@ class LazyModel:
         self._release(self.parameters(block))
 
     def release_embeddings(self) -> None:
+        """And the towers, which embed images."""
+        self._release(self.in_towers)
         if isinstance(embeddings := self.model.get_input_embeddings(), nn.Embedding):
             self._release([f"{self._names[embeddings]}.weight"])
 
-    def prepare_to_run(self, device: torch.device, read: Reader | None = None) -> None:
-        """Load the embeddings, and give the model whatever else it needs around its blocks."""
-        self._compute_buffers(device)
-        self.load(None, (read or self.source.read)(self.sources(None)), device)
+    def prepare_to_run(self, device: torch.device, read: Reader | None = None, towers: bool = False) -> None:
+        """Load the embeddings, perhaps the `towers`, and whatever else the model needs around its blocks."""
+        self._compute_buffers(device, towers)
+        names = self.parameters(None) + self.in_towers * towers
+        self._load(None, names, (read or self.source.read)(self._sources_of(names)), device)
         # A model takes its `device` from its first parameter, which may be in a tower that is never loaded.
         for module in self._names:
             if isinstance(module, transformers.PreTrainedModel):
                 module.device_marker = nn.Parameter(torch.empty(0, dtype=self.dtype, device=device))
 
-    def _compute_buffers(self, device: torch.device) -> None:
+    def _compute_buffers(self, device: torch.device, towers: bool) -> None:
         """Make the buffers that checkpoints do not hold, such as rotary frequencies, as `from_pretrained` would."""
         for module in self._names:
             module._is_hf_initialized = True
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
-            if name not in self.origins and not self.in_tower(name):
+            if name not in self.origins and (towers or not self.in_tower(name)):
                 path = name.split(".")
                 # NaN, so that a buffer which the model fails to fill stops the run rather than skewing it.
                 unset = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device=device)
@@ -301,7 +321,8 @@ class LazyModel:
                 "Its files are whole, so config.json names the wrong class, or only part of the model was saved."
             )
         for name, (origin, *_) in self.origins.items():
-            found, wanted = self.source.specs[origin.name].shape, tuple(self._empty[name].shape)
+            wanted = tuple(self._empty[name].shape)
+            found = self.source.specs[origin.name].shape if origin.name in self.source.specs else wanted
             if found == (0,) != wanted:
                 raise BitpressError(
                     f"{origin.name} is empty, as DeepSpeed's ZeRO-3 saves weights that it has not gathered. "
@@ -315,7 +336,12 @@ class LazyModel:
 
 
 def open_model(
-    source: Source, options: Options, device: torch.device, to_run: bool = True, config: Stored | None = None
+    source: Source,
+    options: Options,
+    device: torch.device,
+    to_run: bool = True,
+    config: Stored | None = None,
+    untied: bool = False,
 ) -> LazyModel:
     """Unless `--dtype` is given, a model that is to run does so in the fastest type that is safe.
 
@@ -325,7 +351,7 @@ def open_model(
     working = working_dtype(device, stored) if free and to_run else stored
     in_bf16 = free and working == torch.float32 != fast_float(device)
     source.pins = to_run and device.type == "cuda"
-    return LazyModel(source, working, options.trust_remote_code, in_bf16, config)
+    return LazyModel(source, working, options.trust_remote_code, in_bf16, config, untied)
 
 
 def stored_dtype(source: Source, options: Options) -> torch.dtype:

@@ -1,8 +1,9 @@
 """Finds the matrices of a model that can be quantized, and says of every other one why it cannot."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import translate
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -19,6 +20,7 @@ OUTSIDE = "outside the layers"
 SHARED = "shared between layers"
 NOT_LINEAR = "not a plain linear"
 CONVERTED = "rearranged on loading"
+NO_BLOCK = -1
 
 _ROUTER = re.compile(r"\.(router\b|\w*_expert_gate\.|(gate|wg)\.)")
 # Conversion steps that leave each row of a matrix whole, so that its input is still that of the loaded parameter.
@@ -123,6 +125,12 @@ class Left:
 Found = tuple[list[Linear], list[Left]]
 
 
+def matcher(glob: str) -> Callable[[Linear | Left], bool]:
+    """A glob may have either spelling of the module, or of its weight."""
+    pattern = re.compile(translate(glob))
+    return lambda item: any(pattern.match(name + end) for name in (item.name, item.module) for end in ("", ".weight"))
+
+
 def find_linears(lazy: LazyModel) -> Found:
     linears: dict[str, Linear] = {}
     left: list[Left] = []
@@ -150,6 +158,13 @@ def find_linears(lazy: LazyModel) -> Found:
         if name not in claimed and len(spec.shape) in (2, 3) and spec.dtype.is_floating_point:
             left.append(Left(_module_name(name), _module_name(name), spec.numel, UNUSED))
     return list(linears.values()), left
+
+
+def tower_linears(lazy: LazyModel) -> list[Linear]:
+    """Those that transformers loads as they are stored. They lie in no block."""
+    owners = {name: lazy.model.get_submodule(name.rpartition(".")[0]) for name in lazy.in_towers}
+    plain = (name for name, module in owners.items() if isinstance(module, nn.Linear) and name not in lazy.tied)
+    return [one for name in plain for one in _dense(lazy, name, NO_BLOCK, owners[name]) if not one.rearranged]
 
 
 def _reason_to_leave(lazy: LazyModel, name: str, module: nn.Module, stacked: bool) -> str | None:

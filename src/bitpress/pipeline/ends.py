@@ -1,4 +1,4 @@
-"""Quantizes the embeddings and the head, in the formats that do. It comes last, as the head reads the last block."""
+"""Quantizes the embeddings and the head, where the plan has them. It comes last, as the head reads the last block."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,11 +9,11 @@ from torch import Tensor
 from ..checkpoint.journal import ENDS
 from ..config.schemes import Scheme
 from ..distributed.pooling import pool
-from ..grids import Quantized
 from ..methods.gptq import HessianFactor, factorize, gptq
 from ..methods.observers import InputObserver, Needs, Statistics
 from ..methods.rtn import outer_scales_of, searched
 from ..model.forward import Forward, waiting_at
+from ..planning.plan import Plan
 from ..runtime.devices import for_packing, weights_at_once
 from .job import Job
 from .writer import OutputWriter
@@ -30,20 +30,18 @@ def write_ends(job: Job, writers: Sequence[OutputWriter], batches: Sequence[Forw
         for name, scheme in writer.plan.ends.items():
             takers.setdefault((name, replace(scheme, name=writer.plan.format.name)), []).append(writer)
 
-    source = job.lazy.source
-    job.progress.phase(
-        "Quantizing the embeddings and the head", sum(source.specs[f"{x}.weight"].numel for x, _ in takers)
-    )
+    source, specs = job.lazy.source, job.lazy.source.specs
+    total = sum(specs[own[0].plan.tensor_of(name)].numel for (name, _), own in takers.items())
+    job.progress.phase("Quantizing the embeddings and the head", total)
     for (name, scheme), own in takers.items():
-        plan, (outputs, width) = own[0].plan, source.specs[f"{name}.weight"].shape
-        cholesky = factorize(inputs.divided(None, in_place=False), scheme.grid) if inputs and scheme.uses_gptq else None
-        specs = plan.format.layout((outputs, width), scheme, plan.dtype)
-        parts = {part: torch.empty(spec.shape, dtype=spec.dtype) for part, spec in specs.items()}
+        plan, cholesky, pieces = own[0].plan, factor_for(scheme, inputs), []
+        outputs, width = specs[tensor := plan.tensor_of(name)].shape
         for rows in _chunks(outputs, width, job.device):
-            weight = _solve(source.read_part(f"{name}.weight", rows).to(job.device), scheme, cholesky)
-            for part, values in plan.format.encode(weight.to(for_packing(job.device)), scheme, plan.dtype).items():
-                parts[part][rows] = values
-            job.advance(weight.codes.numel())
+            weight = source.read_part(tensor, rows).to(job.device)
+            pieces.append(encoded(plan, scheme, weight, cholesky))
+            job.advance(weight.numel())
+        parts = plan.format.stacked(pieces)
+        del pieces
         for writer in own:
             writer.write({f"{name}.{part}": values for part, values in parts.items()})
             writer.flush()
@@ -56,10 +54,18 @@ def _chunks(outputs: int, width: int, device: torch.device) -> list[slice]:
     return [slice(start, start + step) for start in range(0, outputs, step)]
 
 
-def _solve(weight: Tensor, scheme: Scheme, cholesky: HessianFactor | None) -> Quantized:
+def factor_for(scheme: Scheme, inputs: Statistics | None) -> HessianFactor | None:
+    return factorize(inputs.divided(None, in_place=False), scheme.grid) if inputs and scheme.uses_gptq else None
+
+
+def encoded(plan: Plan, scheme: Scheme, weight: Tensor, cholesky: HessianFactor | None) -> dict[str, Tensor]:
+    """A matrix outside the blocks, on the host: by GPTQ if there is a factor, and otherwise with searched scales."""
     if cholesky is None:
-        return searched(weight, scheme.grid)
-    return gptq(weight[None], cholesky, scheme.grid, outer_scales_of(weight[None], scheme.grid))[0]
+        solved = searched(weight, scheme.grid)
+    else:
+        solved = gptq(weight[None], cholesky, scheme.grid, outer_scales_of(weight[None], scheme.grid))[0]
+    parts = plan.format.encode(solved.to(for_packing(weight.device)), scheme, plan.dtype)
+    return {part: values.cpu() for part, values in parts.items()}
 
 
 def _head_inputs(job: Job, batches: Sequence[Forward]) -> Statistics | None:

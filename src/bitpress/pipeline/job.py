@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ..calibration import Calibration
+from ..model.batch import show_images
 from ..planning.costs.timing import Timing
 from ..runtime.heap import Heap
 from ..runtime.progress import Progress
@@ -15,6 +16,7 @@ class Job:
         self.timing, self.calibration, self.progress = timing, calibration, progress
         self.schedule, self.budget, self.heap = timing.schedule, timing.budget, Heap(timing.budget.slack)
         self.lazy, self.device, self.ranks = self.schedule.lazy, self.schedule.device, self.schedule.ranks
+        self.calibrates_on_images = self.schedule.calibrates and show_images(row.ids for row in calibration.rows)
 
     def advance(self, seconds: float, reused: float = 0) -> None:
         """Work counts by the time that it was expected to take. `reused` is as in `Heap.trim`."""

@@ -12,6 +12,7 @@ from ..checkpoint.source import read_ahead
 from ..distributed.shard import BlockShard
 from ..evaluation.comparison import Comparison, Scores
 from ..evaluation.decoded import Decoded
+from ..model.batch import show_images
 from ..model.cache import CacheObserver, caching_with
 from ..model.forward import Forward, advance, waiting_at
 from ..model.head import Unscorable
@@ -29,6 +30,7 @@ from .job import Job
 from .records import finish_block, record_inputs
 from .sequential import QuantizedStream
 from .solve import Factors, Solver
+from .towers import solving_towers
 from .writer import OutputWriter
 
 
@@ -48,11 +50,12 @@ def write_tensors(job: Job, writers: Sequence[OutputWriter]) -> None:
 
 
 def _saved_model(job: Job, writer: OutputWriter) -> Decoded:
-    """One whose embeddings and head are quantized cannot share the source's."""
+    """One whose embeddings, head or towers are quantized cannot share the source's."""
     if not job.schedule.judges:
         return Decoded(job.lazy, list(writer.plan.schemes), writer.saved, job.device)
     job.ranks.barrier()  # the first has written those
-    return Decoded.of(open_model(job.lazy.source, writer.plan.options, job.device), writer.saved, job.device)
+    lazy = open_model(job.lazy.source, writer.plan.options, job.device, untied=writer.plan.unties)
+    return Decoded.of(lazy, writer.saved, job.device)
 
 
 @torch.no_grad()
@@ -67,7 +70,8 @@ def walk(job: Job, writers: Sequence[OutputWriter], comparison: Comparison | Non
         round_to_nearest(job, *writers)
     steps = schedule.steps({*schedule.layers, ENDS}.difference(*(writer.pending for writer in writers)))
     if not steps or (writers and not schedule.calibrates):
-        write_ends(job, writers)
+        with solving_towers(job, writers):  # on no images
+            write_ends(job, writers)
         return None
     shards, tracer = [schedule.shard(step.block) for step in steps], Tracer(schedule)
     stream = QuantizedStream(job, *writers) if schedule.sequential else None
@@ -78,11 +82,13 @@ def walk(job: Job, writers: Sequence[OutputWriter], comparison: Comparison | Non
         offload = stack.enter_context(ActivationOffload(budget.on_device, budget.on_host, budget.copies))
         calibrating = stack.enter_context(ExitStack())  # closed early, to free the activations before the head loads
 
-        lazy.prepare_to_run(job.device)
+        judges_images = comparison is not None and show_images(comparison.held.rows)
+        lazy.prepare_to_run(job.device, towers=job.calibrates_on_images or judges_images)
         if comparison:
             comparison.start(stack, offload, budget.batch_tokens)
         runs_rows = any(step.solves or step.feeds_next for step in steps)
-        batches, probes = embed(job, stream, calibrating, offload) if runs_rows else ([], [])
+        with solving_towers(job, writers):
+            batches, probes = embed(job, stream, calibrating, offload) if runs_rows else ([], [])
         lazy.release_embeddings()
 
         progress.phase("Quantizing" if writers else "Comparing", total=done[-1] + timing.scoring())

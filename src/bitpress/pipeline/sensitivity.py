@@ -16,7 +16,8 @@ from ..errors import BitpressError
 from ..kernels import kernels_for
 from ..methods.observers import InputObserver, Needs
 from ..methods.sensitivity import drawn_rows, error_costs, row_harm, weighted
-from ..model.ends import ends_of
+from ..model.batch import show_images
+from ..model.ends import ends_of, untied_head
 from ..model.gradients import Backward, Product
 from ..model.interception import MatmulInterceptor
 from ..model.linears import Linear
@@ -104,7 +105,7 @@ class _Pass:
         shards = [BlockShard(lazy, index, [], job.ranks, job.device) for index in range(depth)]
         batches = lazy.in_batches(job.ranks.rows(self._rows), job.budget.batch_tokens // BACKWARD_SHARE)
         job.progress.phase("Measuring how much each matrix matters", depth * (1 + HEAD_WORK + BACKWARD_WORK))
-        lazy.prepare_to_run(job.device)
+        lazy.prepare_to_run(job.device, towers=show_images(self._rows))
         with self._backward.started(batches):
             lazy.release_embeddings()
             for index in self._loaded(shards):
@@ -155,6 +156,7 @@ class _Pass:
     def _of_head(self) -> Harms:
         job, source, tensor = self._job, self._lazy.source, str(ends_of(self._lazy).head)
         name, (outputs, width) = tensor.removesuffix(".weight"), source.specs[tensor].shape
+        name = own if (own := untied_head(self._lazy)) in self._units else name
         wanted = name in self._units and len(self._blocks) not in self._done
         matrix = _Matrix(job, width, {"": (1, outputs)})
         for product in self._backward.through_head(job.ranks.rank):

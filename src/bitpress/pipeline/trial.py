@@ -74,4 +74,4 @@ def _cut_down(plan: Plan, layers: Collection[int]) -> Plan:
     schemes = {linear: scheme for linear, scheme in plan.schemes.items() if linear.block in layers}
     recipe = replace(plan.recipe, options=replace(plan.options, kv_cache=None, dump=None, no_eval=False))
     blocks = range(max(layers) + 1) if plan.sequential else layers
-    return replace(plan, recipe=recipe, schemes=schemes, rounded={}, ends={}, only_blocks=blocks)
+    return replace(plan, recipe=recipe, schemes=schemes, rounded={}, ends={}, towers={}, only_blocks=blocks)

@@ -1,9 +1,7 @@
 """Chooses the scheme of each linear, and those to leave, from the recipe, their shapes and the engine's rules."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import translate
 from glob import escape
 from typing import Any
 
@@ -15,12 +13,12 @@ from ..config.schemes import Scheme, make_scheme
 from ..errors import BitpressError, OptionError, listing
 from ..formats import check_contents
 from ..model import linears as kinds
-from ..model.ends import ends_of
 from ..model.lazy import LazyModel
-from ..model.linears import Found, Left, Linear
+from ..model.linears import Found, Left, Linear, matcher
 from ..model.siblings import fused_name, kind_of
 from ..runtime.progress import Progress
 from .engines import Serving, to_add, to_leave, usual_reader
+from .outside import Outside
 from .plan import FOR_ENGINE, ODD_SHAPE, SKIPPED, Plan
 from .recipe import GROUP_SIZES, Recipe, Rule, scale_dtype
 from .types import unit_of, with_type
@@ -38,8 +36,8 @@ def choose(lazy: LazyModel, found: Found, recipe: Recipe, dtype: torch.dtype, pr
         linears[:] = [linear for linear in linears if linear not in chosen]
 
     leave(_unwanted(linears, left, options, progress), SKIPPED)
-    ends = [item for item in left if format.quantizes_ends and item.reason in (kinds.EMBEDDING, kinds.HEAD)]
-    rules = _rules(linears, ends, recipe, progress)
+    outside = Outside(lazy, recipe, left)
+    rules = _rules(linears, outside.items, recipe, progress)
     # GGUF has narrower types to fall back on, so there each matrix gets its own once all are known.
     grouped = [] if format.name == "gguf" else linears
     odd = _with_siblings(linears, [linear for linear in grouped if _is_odd(linear, rules[linear])])
@@ -55,7 +53,7 @@ def choose(lazy: LazyModel, found: Found, recipe: Recipe, dtype: torch.dtype, pr
     schemes = {linear: settled[rules[linear]].scheme for linear in linears}
 
     plan = Plan(lazy, recipe, dtype, found[0], schemes, left)
-    plan = _with_ends(plan, ends) if ends else plan
+    plan = outside.added_to(plan, progress)
     plan = _with_types(plan) if recipe.all_types else plan
     check_contents(format, plan.draft)
     if recipe.first_release or "*" in options.only:
@@ -64,29 +62,9 @@ def choose(lazy: LazyModel, found: Found, recipe: Recipe, dtype: torch.dtype, pr
     return _with_added(_without_misread(plan, engine, progress), engine, progress)
 
 
-def _with_ends(plan: Plan, items: list[Left]) -> Plan:
-    """Adds the embeddings and the head. If they are tied, what is said of either holds for both."""
-    options, recipe, (embedding, head, _) = plan.options, plan.recipe, ends_of(plan.lazy)
-    ends, left = {}, list(plan.left)
-    for tensor in dict.fromkeys(filter(None, [embedding, head])):
-        name, width = tensor.removesuffix(".weight"), plan.lazy.source.specs[tensor].shape[1]
-        own = [item for item in items if item.name == name or (tensor == head and item.reason == kinds.HEAD)]
-        left = [item for item in left if item not in own]
-        scheme = next((rule for rule in recipe.layers if _names_any(rule.globs, own)), recipe.main).scheme
-        if _names_any(options.skip, own) or (options.only and not _names_any(options.only, own)):
-            left += [replace(item, reason=SKIPPED) for item in own]
-        elif width % scheme.grid.group_width(width):
-            left += [replace(item, reason=ODD_SHAPE) for item in own]
-        elif tensor == embedding and plan.lazy.in_head(plan.lazy.renamed(tensor)) and plan.format.name == "mlx":
-            left += [replace(item, reason=FOR_ENGINE) for item in own]  # only a copy gets the embedding's name back
-        else:
-            ends[name] = replace(scheme, method="gptq" if tensor == head and scheme.uses_gptq else "rtn")
-    return replace(plan, ends=ends, left=left)
-
-
 def _with_types(plan: Plan) -> Plan:
     format, types = plan.format, plan.recipe.all_types
-    units = {linear: unit_of(format, linear.name) for linear in plan.schemes}
+    units = {linear: unit_of(format, linear.name) for linear in plan.schemes | plan.towers}
     if unknown := sorted(plan.recipe.types.keys() - {*units.values(), *plan.ends}):
         raise OptionError(
             f"The recipe's [types] names {listing(unknown, 3)}, but no such matrices are quantized in this model and "
@@ -96,13 +74,12 @@ def _with_types(plan: Plan) -> Plan:
     def typed(unit: str, scheme: Scheme, inputs: int) -> Scheme:
         return with_type(format, scheme, types[unit], inputs) if unit in types else scheme
 
-    schemes = {linear: typed(units[linear], scheme, linear.shape[1]) for linear, scheme in plan.schemes.items()}
-    ends = {x: typed(x, scheme, plan.lazy.source.specs[f"{x}.weight"].shape[1]) for x, scheme in plan.ends.items()}
-    return replace(plan, schemes=schemes, ends=ends)
-
-
-def _names_any(globs: Iterable[str], items: Sequence[Left]) -> bool:
-    return any(_matcher(glob)(item) for glob in globs for item in items)
+    schemes, towers = (
+        {linear: typed(units[linear], scheme, linear.shape[1]) for linear, scheme in own.items()}
+        for own in (plan.schemes, plan.towers)
+    )
+    ends = {x: typed(x, scheme, plan.lazy.source.specs[plan.tensor_of(x)].shape[1]) for x, scheme in plan.ends.items()}
+    return replace(plan, schemes=schemes, towers=towers, ends=ends)
 
 
 def _without_misread(plan: Plan, engine: str, progress: Progress) -> Plan:
@@ -142,7 +119,7 @@ def _with_added(plan: Plan, engine: str, progress: Progress) -> Plan:
 def _is_added(lazy: LazyModel, item: Left, entry: Mapping[str, Any]) -> bool:
     """Whether this entry of the engine's `quantized_too` names the matrix."""
     spec = lazy.source.specs.get(f"{item.name}.weight")
-    if item.reason != entry["reason"] or spec is None or any(_matcher(glob)(item) for glob in entry.get("but", ())):
+    if item.reason != entry["reason"] or spec is None or any(matcher(glob)(item) for glob in entry.get("but", ())):
         return False
     if item.reason != kinds.TOWER:
         return True
@@ -157,13 +134,13 @@ def _unwanted(linears: list[Linear], left: list[Left], options: Options, progres
     return skipped | (set(linears) - _matched("--only", options.only, linears, (), progress) if options.only else set())
 
 
-def _rules(linears: list[Linear], ends: list[Left], recipe: Recipe, progress: Progress) -> dict[Linear, Rule]:
+def _rules(linears: list[Linear], outside: list[Left], recipe: Recipe, progress: Progress) -> dict[Linear, Rule]:
     rules = dict.fromkeys(linears, recipe.main)
     if dense := recipe.format.for_dense():
         dictated = Rule((), make_scheme(dense, method=recipe.main.scheme.method), sized=True)
         rules |= {linear: dictated for linear in linears if not linear.is_expert}
     for rule in reversed(recipe.layers):
-        rules |= dict.fromkeys(_matched("The recipe's match", rule.globs, linears, ends, progress), rule)
+        rules |= dict.fromkeys(_matched("The recipe's match", rule.globs, linears, outside, progress), rule)
     return rules
 
 
@@ -172,7 +149,7 @@ def _matched(
 ) -> set[Linear]:
     found: set[Linear] = set()
     for glob in globs:
-        matches = _matcher(glob)
+        matches = matcher(glob)
         hits = set(filter(matches, linears))
         if not hits and not any(map(matches, others)):
             example = f" Globs match whole names, such as {linears[-1].name}; try '*{glob}*'." if linears else ""
@@ -182,11 +159,6 @@ def _matched(
     if added := [linear.name for linear in linears if linear in widened and linear not in found]:
         progress.warn(f"{flag} also takes {listing(added)}, which engines fuse with what it names.")
     return widened
-
-
-def _matcher(glob: str) -> Callable[[Linear | Left], bool]:
-    pattern = re.compile(translate(glob))
-    return lambda item: any(pattern.match(name + end) for name in (item.name, item.module) for end in ("", ".weight"))
 
 
 def _with_siblings(linears: list[Linear], some: Iterable[Linear]) -> set[Linear]:
@@ -201,7 +173,7 @@ def _count(items: Iterable[Linear | Left]) -> int:
 def _check_coverage(linears: list[Linear], left: list[Left], options: Options) -> None:
     unasked = [item for item in left if item.reason in _UNASKED]
     if options.skip:
-        matchers = [_matcher(glob) for glob in options.skip]
+        matchers = [matcher(glob) for glob in options.skip]
         unasked = [item for item in unasked if not any(matches(item) for matches in matchers)]
     asked = _count(item for item in left if item.reason == SKIPPED)
     if _count(unasked) > _count(linears) + asked and not options.only:

@@ -54,8 +54,16 @@ class Fitting:
 
     def loads(self, recipe: Recipe) -> bool:
         """Whether the engine that was asked for does, or else the format's usual one."""
-        serving = Serving.of(recipe.options)
-        return bool(self._loads(recipe, replace(serving, engine=serving.engine or usual_reader(recipe.format.name))))
+        return bool(self._loads(recipe, _serving(recipe)))
+
+    def with_parts(self, recipe: Recipe) -> Recipe:
+        """The recipe with all that `--also` can add, and that the engine's loader has read in a model of this class."""
+        for part in recipe.format.adds:
+            more = replace(recipe, options=replace(recipe.options, also=[*(recipe.options.also or ()), part]))
+            plan = self._loads(more, serving := _serving(recipe))
+            if plan and part in plan.draft.outside.values() and is_checked(str(serving.engine), plan.draft):
+                recipe = more
+        return recipe
 
     def fits(self, recipe: Recipe, plan: Plan) -> dict[str, EngineFit]:
         """`recipe` is what the user gave, and `plan` what became of it."""
@@ -124,6 +132,11 @@ class Fitting:
         # Where some outputs of this class are known to load, one that was never tried is no choice and no remedy.
         refused = is_checked(serving.engine, choice.draft) if said == NOT_CHECKED else said
         return None if refused else replace(choice, recipe=replace(choice.recipe, options=recipe.options))
+
+
+def _serving(recipe: Recipe) -> Serving:
+    serving = Serving.of(recipe.options)
+    return replace(serving, engine=serving.engine or usual_reader(recipe.format.name))
 
 
 def _refusal(recipe: Recipe, contents: Contents, serving: Serving) -> str | None:

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..checkpoint import Container, Spec
-from ..checkpoint.journal import COPIES, ENDS
-from ..config.options import Options, parse_size
+from ..checkpoint.journal import COPIES, ENDS, TOWERS
+from ..config.options import HEAD, Options, parse_size
 from ..config.schemes import Scheme
 from ..formats import Contents, Format
 from ..methods.observers import Needs
 from ..model import linears as kinds
 from ..model.architecture import architecture_of
 from ..model.cache import Attention, find_attention
+from ..model.ends import ends_of, parts_of
 from ..model.lazy import LazyModel
 from ..model.linears import Left, Linear
 from ..model.siblings import fused_name, matrix_name
@@ -51,7 +52,9 @@ class Plan:
     only_blocks: Collection[int] = ()
     """For a trial, which writes these blocks and nothing else."""
     ends: dict[str, Scheme] = field(default_factory=dict)
-    """The embeddings and the head, by their modules' names, in the formats that quantize them."""
+    """The embeddings and the head, by their modules' names, where they are quantized."""
+    towers: dict[Linear, Scheme] = field(default_factory=dict)
+    """The linears of towers that were asked for. Only images reach them."""
     blueprint: "Blueprint | None" = None
     """For GGUF, whose files hold the `layout` in an arrangement of their own."""
     sizing: "Sizing | None" = None
@@ -69,9 +72,29 @@ class Plan:
     def draft(self) -> Contents:
         """The `contents` without their size, which needs the whole layout."""
         own = describe(self.lazy, self.linears, self.schemes, self.left, self.dtype, self.options.kv_cache is not None)
-        outside = self.rounded | self.ends
-        shapes: dict[str, Any] = {name: self.lazy.source.specs[f"{name}.weight"].shape for name in outside}
-        return replace(own, schemes={**own.schemes, **outside}, shapes={**own.shapes, **shapes})
+        outside, specs = self.outside, self.lazy.source.specs
+        shapes: dict[str, Any] = {name: specs[self.tensor_of(name)].shape for name in outside}
+        spellings = {name: self.lazy.renamed(f"{name}.weight").removesuffix(".weight") for name in outside}
+        return replace(
+            own,
+            schemes={**own.schemes, **outside},
+            shapes={**own.shapes, **shapes},
+            spellings={**own.spellings, **spellings},
+            outside=parts_of(self.lazy, outside),
+        )
+
+    @property
+    def outside(self) -> dict[str, Scheme]:
+        """All that is quantized, and is no linear of a block."""
+        return self.rounded | self.ends | {linear.name: scheme for linear, scheme in self.towers.items()}
+
+    def tensor_of(self, module: str) -> str:
+        """Where the source has one of the `outside`. A head that gets untied has no tensor of its own there."""
+        return own if (own := f"{module}.weight") in self.lazy.source.specs else ends_of(self.lazy).embedding
+
+    @property
+    def unties(self) -> bool:
+        return bool(self.format.adds) and HEAD in self.draft.outside.values()
 
     @cached_property
     def contents(self) -> Contents:
@@ -95,10 +118,7 @@ class Plan:
     def copies(self) -> dict[str, str]:
         """Source tensors that are carried over, those that the model class ignores too, and their new names."""
         lazy, kept = self.lazy, {name for index in self.only_blocks for name in self.lazy.sources(index)}
-        replaced = {
-            *(linear.origin for linear in self.schemes),
-            *(f"{name}.weight" for name in self.rounded | self.ends),
-        }
+        replaced = {*(linear.origin for linear in self.schemes), *map(self.tensor_of, self.outside)}
         replaced |= {lazy.origins[linear.stacked_bias][0].name for linear in self.schemes if linear.stacked_bias}
         copies = {name: name for name in lazy.source.specs if name not in replaced}
 
@@ -109,7 +129,7 @@ class Plan:
                 if as_head == as_embedding:
                     if as_head in copies and as_head.endswith(".".join(head.split(".")[-2:])) and not self.blueprint:
                         copies[as_head] = embedding
-                elif lazy.source.same(as_head, as_embedding):
+                elif as_head in copies and lazy.source.same(as_head, as_embedding):
                     del copies[as_head]
         return {name: new for name, new in copies.items() if not kept or name in kept}
 
@@ -143,7 +163,7 @@ class Plan:
     @property
     def stages(self) -> set[int]:
         """All that enters the journal."""
-        return {COPIES, *self.layers, *([ENDS] if self.ends else [])}
+        return {COPIES, *self.layers, *[ENDS] * bool(self.ends), *[TOWERS] * bool(self.towers)}
 
     @property
     def solves_head(self) -> bool:

@@ -37,7 +37,7 @@ class Planner:
 
     def plan(self, recipe: Recipe, progress: Progress) -> Plan:
         picked = self.fitting.pick(recipe, Serving.of(recipe.options))
-        plan = self._laid_out(picked, progress)
+        plan = self._laid_out(self.fitting.with_parts(picked) if recipe.options.targets else picked, progress)
         plan = self._for_target(plan, progress) if recipe.options.targets else plan
         if plan.format.name != recipe.format.name:
             progress.note(f"Using --format {plan.format.name}, which the engine reads.")

@@ -133,13 +133,13 @@ def schedule(
 ) -> list[Schedule]:
     """Outputs share one pass, except those that need no data, and those that run a quantized model of their own.
 
-    Those with quantized embeddings are judged in further passes.
+    Those with quantized embeddings or towers are judged in further passes.
     """
     calibrated = [plan for plan in plans if plan.recipe.needs_data]
     passes = [[plan for plan in calibrated if not plan.sequential], *([plan] for plan in calibrated if plan.sequential)]
     found = [Schedule(lazy, [plan], device, ranks) for plan in plans if plan not in calibrated]
     for own in filter(None, passes):
-        later = judged and any(plan.ends for plan in own)
+        later = judged and any(plan.ends or plan.towers for plan in own)
         found.append(Schedule(lazy, own, device, ranks, (1 + len(own)) * (judged and not later)))
         together = max(HEADS_AT_ONCE // lazy.model.get_input_embeddings().weight.numel(), 1)
         for some in (own[start : start + together] for start in range(0, len(own) * later, together)):

@@ -9,7 +9,9 @@ from ..errors import OptionError
 from ..runtime.progress import Progress
 from .recipe import PER_LAYER, Recipe
 
-_CALIBRATION = "data data_field data_lines no_special_tokens samples seq_len seed tokenizer generate effort".split()
+_CALIBRATION = (
+    "data data_field data_lines fetch_images no_special_tokens samples seq_len seed tokenizer generate effort"
+).split()
 _SAMPLING = "temperature top_p top_k repetition_penalty".split()
 
 
@@ -39,7 +41,7 @@ def _unused(options: Options, recipes: Sequence[Recipe], device: torch.device) -
         names = [name for name in _CALIBRATION if name != "tokenizer" or "gguf" not in formats]
         yield [*names, *_SAMPLING], "rounding to nearest does not calibrate"
     if options.data is None:
-        yield ["data_field", "data_lines"], "there is no --data"
+        yield ["data_field", "data_lines", "fetch_images"], "there is no --data"
     if options.data_lines:
         yield ["data_field"], "--data-lines takes each line whole"
     if not options.generate:

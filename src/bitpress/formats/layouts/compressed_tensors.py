@@ -1,16 +1,18 @@
 """compressed-tensors, which vLLM, SGLang and transformers load."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ...config.options import EMBEDDINGS, HEAD, PARTS
 from ...config.schemes import Scheme, make_scheme, name_of
 from ...grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nvfp4Grid, Quantized
 from ...kernels.reference import unpack
 from ...model.siblings import fused_name, is_expert
-from ..base import Contents, Format, Json, Parts, Unreadable
+from ..base import TIED, Contents, Format, Json, Parts, Unreadable
 from ..packing import (
     distinct_scales,
     flip_sign,
@@ -32,6 +34,7 @@ class CompressedTensors(Format):
     holds = (*(f"w{bits}a16" for bits in (2, 3, 4, 5, 6, 8)), "w4a8", "w8a8", "fp8", "fp8-block", "nvfp4", "mxfp4")
     mixes_schemes = rounds_scales_to_fp8 = True
     lists_head = True
+    adds = PARTS
     optional = ("weight_g_idx",)
     kv_scales = ("k_scale", "v_scale")
 
@@ -64,6 +67,13 @@ class CompressedTensors(Format):
             parts["input_scale"] = weight.input_scale[None].to(scheme.scale_dtype)
         return parts
 
+    def stacked(self, pieces: Sequence[Parts]) -> dict[str, Tensor]:
+        parts = super().stacked(pieces)
+        return parts | {"weight_shape": torch.tensor([len(parts["weight_packed"]), parts["weight_shape"][1]])}
+
+    def row_by_row(self, scheme: Scheme) -> bool:
+        return _layout(scheme) == _PACKED and scheme.grid.height == 1 and not scheme.asymmetric
+
     def encode_kv_scale(self, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return scale[None].to(dtype)
 
@@ -91,11 +101,13 @@ class CompressedTensors(Format):
         return weight
 
     def config(self, contents: Contents) -> Json:
-        members: dict[Scheme, list[str]] = {scheme: [] for scheme in contents.distinct}
-        if len(members) > 1:
-            for name, scheme in contents.schemes.items():
-                members[replace(scheme, method="rtn")] += _targets(name) + _targets(contents.spellings.get(name, name))
-        groups = [_group(scheme, list(dict.fromkeys(names)) or ["Linear"]) for scheme, names in members.items()]
+        several = len(contents.distinct) > 1
+        members = {scheme: [] if several else ["Linear"] for scheme in contents.distinct}
+        for name, scheme in contents.schemes.items():
+            if (part := contents.outside.get(name)) in (EMBEDDINGS, HEAD) or several:
+                own = members[replace(scheme, method="rtn")]
+                own += _targets(name, part) + _targets(contents.spellings.get(name, name), part)
+        groups = [_group(scheme, list(dict.fromkeys(names))) for scheme, names in members.items()]
         layouts = {group["format"] for group in groups}
         named = {f"group_{number}": group for number, group in enumerate(groups)}
         if sum(group["format"] == _PACKED for group in groups) > 1:
@@ -116,6 +128,12 @@ class CompressedTensors(Format):
         if contents.kv_cache:
             config["kv_cache_scheme"] = _arguments(Fp8Grid(WHOLE, height=WHOLE), of_weights=False)
         return config
+
+    def revised(self, config: Json, contents: Contents) -> Json:
+        if HEAD not in contents.outside.values():
+            return config
+        text = {"text_config": config["text_config"] | {TIED: False}} if config.get("text_config") else {}
+        return config | text | {TIED: False}
 
     def recognize(self, config: Json, name: str, parts: Parts) -> Scheme:
         groups = list(config["config_groups"].values())
@@ -186,13 +204,17 @@ def _grid(arguments: Json) -> Grid:
     raise Unreadable(f"{bits}-bit {arguments['type']} values by {strategy}")
 
 
-def _targets(name: str) -> list[str]:
+def _targets(name: str, part: str | None) -> list[str]:
     """One pattern for a layer's experts, as loaders try every target on every module.
 
     Engines respell the start of plain names but not of patterns. SGLang may look a linear up by its fused name alone,
     and TensorRT-LLM refuses a target that matches no tensor, so one pattern has both.
     """
     fused = fused_name(name)
+    if part == EMBEDDINGS:  # many of vLLM's classes give theirs no name
+        return [name, "VocabParallelEmbedding"]
+    if part == HEAD:
+        return [rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$"]
     if is_expert(name):
         from_layer = re.sub(r"^.*?(\w+\.\d+\.)", r"\1", fused)
         return [rf"re:(.*\.)?{re.escape(from_layer)}(\.|$)"]

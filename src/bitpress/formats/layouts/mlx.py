@@ -43,11 +43,6 @@ class Mlx(Format):
         words = pack_rows(weight.codes, int(scheme.bits)).contiguous().view(torch.uint32)
         return {"weight": words, "scales": weight.scales.to(dtype), "biases": weight.offsets.to(dtype)}
 
-    def layout(self, shape: tuple[int, int], scheme: Scheme, dtype: torch.dtype) -> dict[str, Spec]:
-        """A blank row is enough, where a blank embedding would take gigabytes."""
-        one_row = super().layout((1, shape[1]), scheme, dtype)
-        return {part: Spec((shape[0], spec.shape[1]), spec.dtype) for part, spec in one_row.items()}
-
     def decode(self, parts: Parts, scheme: Scheme, config: Json) -> Quantized:
         scales = parts["scales"].float()
         codes = unpack_rows(

@@ -163,6 +163,7 @@ def _working_set(work: Workload, budget: Budget, device: torch.device, alone: bo
     streams = [(work.rows, 1 + schedule.quantized_share), (work.held, schedule.judged_models)]
     blocks = max(_block(work, layer, budget, device) for layer in set(work.layers))
     blocks += sum(_masks(work, rows) * count for rows, count in streams)
+    blocks = max(blocks, loaded + _tower(work, budget)) if work.tower.weights else blocks
     threads = PER_BATCH * sum(rows.batches(budget.batch_tokens) * count for rows, count in streams)
     if device == CPU:
         varied = work.rows.varied or work.held.varied or work.has_experts
@@ -170,6 +171,13 @@ def _working_set(work: Workload, budget: Budget, device: torch.device, alone: bo
         starting = loaded + converting + ahead - KERNELS * alone
         return max(max(blocks + ahead, starting) + threads, scoring, work.largest_copy), MANY_SHAPES * varied
     return max(blocks, scoring), threads + ahead + max(ahead, work.largest_copy)
+
+
+def _tower(work: Workload, budget: Budget) -> float:
+    """It is loaded whole, for the source and for one checkpoint, and takes all patches of a row at once."""
+    tower = work.tower
+    weights = tower.weights * (work.working * (1 + (not work.schedule.plans)) + work.stored)
+    return weights + min(4 * tower.hessians, budget.statistics) + 5 * tower.most_patches * tower.widest * work.working
 
 
 def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -> float:

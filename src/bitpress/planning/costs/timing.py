@@ -122,7 +122,15 @@ class Timing:
         working, reading = map(self.total, steps), (self._reading(self.work.layers[step.block]) for step in steps)
         if not self.schedule.calibrates:  # ranks take whole layers
             return copying + max(sum(working) / ranks, sum(reading) / -(-ranks // RANKS_PER_MACHINE))
-        return copying + sum(map(max, working, reading)) + self.scoring()
+        return copying + self._towers() + sum(map(max, working, reading)) + self.scoring()
+
+    def _towers(self) -> float:
+        tower, rates = self.work.tower, self.rates
+        runs = max(math.ceil(4 * tower.hessians / self.budget.statistics), 1)
+        calibrating = tower.patches * (2 * tower.weights * runs + 1.2 * tower.hessians) / rates.small
+        return self._seconds(
+            calibrating + 2 * tower.held_patches * tower.weights * self.schedule.judged_models / rates.half
+        )
 
     def _layer(self, layer: Layer, with_sinks: bool) -> Seconds:
         work, schedule, rates = self.work, self.schedule, self.rates

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from ...calibration import Calibration
 from ...config.schemes import Scheme
-from ...model.batch import Batching
+from ...model.batch import Batching, WithImages
 from ...model.lazy import LazyModel
-from ...model.linears import Linear
+from ...model.linears import Linear, tower_linears
 from ...model.siblings import in_any_expert, matrix_name
 from ..schedule import Schedule
 
+USUAL_PATCH = 14  # pixels along its side
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k", "top_k")
 
 
@@ -42,6 +43,19 @@ class Layer(NamedTuple):
     """All that it loads."""
     converted: bool
     """Whether loading makes a copy."""
+
+
+class Tower(NamedTuple):
+    """All zero if no row shows an image."""
+
+    weights: int = 0
+    hessians: int = 0
+    """The entries of those that are gathered."""
+    widest: int = 0
+    patches: int = 0
+    held_patches: int = 0
+    most_patches: int = 0
+    """In one row."""
 
 
 class Rows:
@@ -80,7 +94,8 @@ class Workload:
     """The bytes of the largest tensor that is copied, or that lies outside the blocks."""
     copied: int
     ends: int
-    """The weights of the embeddings and the head that are quantized, once for each grid."""
+    """The weights outside the blocks that are quantized, once for each grid."""
+    tower: Tower
     stored: int
     """Bytes per weight, in the source."""
     working: int
@@ -102,9 +117,9 @@ def measure_workload(
     rows = [len(row.ids) + generated for row in calibration.rows if calibrates]
     held = calibration.held.rows if calibration.held and schedule.judged_models else []
     copies = [lazy.source.specs[name].nbytes for plan in schedule.plans for name in plan.copies]
-    ends = {
-        (name, x.grid): lazy.source.specs[f"{name}.weight"] for plan in schedule.plans for name, x in plan.ends.items()
-    }
+    specs = lazy.source.specs
+    ends = {(x, one.grid): specs[plan.tensor_of(x)] for plan in schedule.plans for x, one in plan.outside.items()}
+    calibrated = [row.ids for row in calibration.rows if calibrates]
     return Workload(
         schedule,
         [_layer(schedule, index, fused) for index, fused in enumerate(blocks)],
@@ -119,8 +134,26 @@ def measure_workload(
         largest_copy=max([*copies, *(spec.nbytes for spec in ends.values())], default=0),
         copied=sum(copies),
         ends=sum(spec.numel for spec in ends.values()),
+        tower=_tower(schedule, calibrated[::ranks], held[::ranks]),
         stored=lazy.source.dtype.itemsize,
         working=lazy.dtype.itemsize,
+    )
+
+
+def _tower(schedule: Schedule, calibrated: list[list[int]], held: list[list[int]]) -> Tower:
+    lazy, rows = schedule.lazy, (calibrated, held)
+    side = getattr(getattr(lazy.model.config, "vision_config", None), "patch_size", None) or USUAL_PATCH
+    patches, held_patches = ([x.pixels // side**2 for x in own if isinstance(x, WithImages)] for own in rows)
+    if not (patches or held_patches):
+        return Tower()
+    solved = {matrix_name(linear.name): linear.shape[1] for plan in schedule.plans for linear in plan.towers}
+    return Tower(
+        sum(lazy.source.specs[origin.name].numel for name in lazy.in_towers for origin in lazy.origins[name]),
+        sum(width**2 for width in solved.values()),
+        max((linear.shape[0] for linear in tower_linears(lazy)), default=0),
+        sum(patches),
+        sum(held_patches),
+        max(patches + held_patches),
     )
 
 

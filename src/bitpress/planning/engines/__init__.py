@@ -86,6 +86,7 @@ def features(format: str, contents: Contents) -> set[str]:
         "no expert quantized": not contents.of_experts and any(map(is_expert, contents.skipped)),
         "several schemes": len(contents.distinct) > 1,
         "KV-cache scales": contents.kv_cache,
+        **dict.fromkeys(contents.outside.values(), True),
     }
     return found | {f"{format} with {name}" for name, present in extras.items() if present}
 
@@ -104,7 +105,11 @@ def usual_reader(format: str) -> str:
 def to_leave(engine: str, format: str, contents: Contents) -> dict[tuple[str, Scheme], str]:
     """The kinds of matrix that the engine reads only in floating point, each with what it would not load."""
     broken = _broken(engine, format, contents, Serving())
-    return {(kind_of(matrix.name), matrix.scheme): reason for rule, matrix, reason in broken if rule.get("leave")}
+    return {
+        (kind_of(matrix.name), matrix.scheme): reason
+        for rule, matrix, reason in broken
+        if rule.get("leave") and not matrix.outside
+    }
 
 
 def to_add(engine: str, model: Architecture) -> list[dict[str, Any]]:
@@ -191,6 +196,7 @@ def _facts(engine: str, contents: Contents, serving: Serving) -> Iterator[tuple[
             "scheme": family(scheme.name),
             "expert": is_expert(matrix.name),
             "bits": scheme.bits,
+            "outside": matrix.outside or False,
         }
         yield matrix, shared | scheme.settings() | own | _split(matrix, ways, kv_heads)
 

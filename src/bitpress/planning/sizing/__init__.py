@@ -27,7 +27,7 @@ Types = Mapping[str, str]
 
 class Unit(NamedTuple):
     linears: list[Linear]
-    """Empty for the embeddings and the head."""
+    """Those in blocks."""
     schemes: dict[str, Scheme]
     """By type."""
 
@@ -38,18 +38,19 @@ class Sizing:
     def __init__(
         self, plan: Plan, retyped: Callable[[Types], Plan], loads: Callable[[Types], bool], progress: Progress
     ) -> None:
-        self.retyped, self.units = retyped, _units(plan, loads)
+        members = _members(plan)
+        self.retyped, self.units = retyped, _units(plan, members, loads)
         layout = cache(
             lambda shape, scheme: sum(x.nbytes for x in plan.format.layout(shape, scheme, plan.dtype).values())
         )
         self._sizes: dict[str, dict[str, float]] = {}
         self._weights: dict[str, int] = {}
         planned = 0
-        for name, (linears, schemes) in self.units.items():
-            shapes = [plan.draft.shapes[one] for one in [linear.name for linear in linears] or [name]]
+        for name, (_, schemes) in self.units.items():
+            shapes = [plan.draft.shapes[one] for one in members[name]]
             self._sizes[name] = {kind: sum(layout(x, scheme) for x in shapes) for kind, scheme in schemes.items()}
             self._weights[name] = sum(map(math.prod, shapes))
-            planned += sum(layout(x, plan.schemes[linears[0]] if linears else plan.ends[name]) for x in shapes)
+            planned += sum(layout(x, plan.draft.schemes[members[name][0]]) for x in shapes)
 
         self._fixed = plan.container(Path()).file_bytes + HEADER_SLACK * len(plan.layout) - planned
         self._room = self._room_for_units(plan, planned, progress)
@@ -100,31 +101,34 @@ class Sizing:
             room, flag = room - self._fixed, "--target-size"
             smallest, largest = (f"{self._fixed + x:.0f}B ({size(self._fixed + x)})" for x in (least, most))
         if room < least:
-            others = (
-                "" if plan.format.quantizes_ends else " GGUF and MLX go lower, as they quantize the embeddings too."
-            )
+            others = "" if plan.ends else " GGUF and MLX go lower, as they quantize the embeddings too."
             raise OptionError(f"That size cannot be reached. The least is {flag} {smallest}.{others}")
         if room > most:
             progress.note(f"The largest types come to only {flag} {largest}.")
         return room
 
 
-def _units(plan: Plan, loads: Callable[[Types], bool]) -> dict[str, Unit]:
-    """Those that the recipe gives no type."""
-    format, members = plan.format, dict[str, list[Linear]]()
-    for linear in plan.schemes:
-        members.setdefault(unit_of(format, linear.name), []).append(linear)
-    members |= {name: [] for name in plan.ends}
-    members = {name: own for name, own in members.items() if name not in plan.recipe.types}
+def _members(plan: Plan) -> dict[str, list[str]]:
+    """The matrices of each unit that the recipe gives no type."""
+    members: dict[str, list[str]] = {}
+    for name in plan.draft.schemes:
+        if (unit := unit_of(plan.format, name)) not in plan.recipe.types:
+            members.setdefault(unit, []).append(name)
     if not members:
         raise OptionError("The recipe's [types] leaves a target nothing to choose. Remove the table, or lines of it.")
+    return members
 
+
+def _units(plan: Plan, members: Mapping[str, list[str]], loads: Callable[[Types], bool]) -> dict[str, Unit]:
+    format, contents, linears = plan.format, plan.draft, {linear.name: linear for linear in plan.schemes}
+    # Engines have other limits for experts than for dense linears, and for each part outside the layers.
+    roles = {unit: contents.outside.get(names[0]) or is_expert(unit) for unit, names in members.items()}
     # If the engine is not known to load the plain scheme either, that is said elsewhere.
-    able = cache(lambda kind, experts: not loads({}) or loads({x: kind for x in members if is_expert(x) == experts}))
+    able = cache(lambda kind, role: not loads({}) or loads({unit: kind for unit in members if roles[unit] == role}))
     units = {}
-    for name, linears in members.items():
-        scheme = plan.schemes[linears[0]] if linears else plan.ends[name]
-        inputs = plan.draft.shapes[linears[0].name if linears else name][1]
-        kinds = [kind for kind in candidates(format, inputs) if able(kind, is_expert(name))]
-        units[name] = Unit(linears, {kind: with_type(format, scheme, kind, inputs) for kind in kinds})
+    for unit, names in members.items():
+        scheme, inputs = contents.schemes[names[0]], contents.shapes[names[0]][1]
+        kinds = [kind for kind in candidates(format, inputs) if able(kind, roles[unit])]
+        own = [linears[name] for name in names if name in linears]
+        units[unit] = Unit(own, {kind: with_type(format, scheme, kind, inputs) for kind in kinds})
     return units
