@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -57,7 +58,8 @@ def main() -> None:
     parser.add_argument("--contest", choices=CONTESTS, default="gptq")
     parser.add_argument("--text", type=Path, required=True, help="running text to calibrate on")
     parser.add_argument("--peer-python", required=True, help="an interpreter with llmcompressor; for w4a8, modelopt")
-    parser.add_argument("--judge", help="a script: `judge SOURCE OUT` ends by printing {text: {'kl': number}}")
+    parser.add_argument("--judge-on", type=Path, nargs="+", default=[], help="texts that judge.py measures the KL on")
+    parser.add_argument("--windows", type=int, default=12, help="of each of those")
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--seq-len", type=int, default=512)
@@ -67,8 +69,8 @@ def main() -> None:
     args = parser.parse_args()
     (script, *peer_words), jobs = CONTESTS[args.contest]
     peer_words += ["--float32"] * args.peer_float32
-    if args.contest == "w4a8" and args.judge:
-        peer_words += ["--judge", args.judge]
+    if args.contest == "w4a8" and args.judge_on:
+        peer_words += ["--windows", args.windows, "--judge-on", *args.judge_on]
 
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
@@ -101,10 +103,10 @@ def main() -> None:
                 bitpress.convert((work / job).rename(work / "gptq"), work / job, format="compressed-tensors")
             if (report := work / job / "in_memory.json").exists():
                 found = json.loads(report.read_text())
-                seconds, scores = found["seconds"], divergences(found.get("scores"))
+                seconds, scores = found["seconds"], found["scores"]
             else:
-                scores = judge(args.judge, args.model, work / job) if args.judge else divergences(None)
-            mean = statistics.mean(scores)
+                scores = judge(args.model, work / job, args.judge_on, args.windows)
+            mean = statistics.mean(scores or [math.nan])
             peer = peer or (seconds, mean)
             print(
                 f"| {job} | {seconds:.1f} | {peer[0] / seconds:.1f}x | {megabytes:,.0f} | "
@@ -112,10 +114,6 @@ def main() -> None:
                 f"{f'{seconds / least:.2f}' if least else ''} |",
                 flush=True,
             )
-
-
-def divergences(verdict: dict[str, dict[str, float]] | None) -> list[float]:
-    return [scores["kl"] for scores in verdict.values()] if verdict else [float("nan")]
 
 
 def windows(model: str, text: Path, count: int, length: int, uneven: bool = False) -> list[list[int]]:
@@ -128,11 +126,15 @@ def windows(model: str, text: Path, count: int, length: int, uneven: bool = Fals
     return [ids[place * step : place * step + own] for place, own in enumerate(lengths)]
 
 
-def judge(script: str, source: str, out: Path) -> list[float]:
-    done = subprocess.run([sys.executable, script, source, out], capture_output=True, text=True)
+def judge(source: str, out: Path, texts: list[Path], count: int) -> list[float]:
+    if not texts:
+        return []
+    words = [sys.executable, Path(__file__).with_name("judge.py"), source, out, "--windows", count, "--text", *texts]
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
     if done.returncode:
         print(f"the judge could not score {out.name}: {done.stderr.splitlines()[-1]}", file=sys.stderr)
-    return divergences(None if done.returncode else json.loads(done.stdout.splitlines()[-1]))
+        return []
+    return list(json.loads(done.stdout.splitlines()[-1])[str(out)].values())
 
 
 if __name__ == "__main__":

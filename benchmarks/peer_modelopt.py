@@ -6,10 +6,10 @@ No loader reads its export on a CPU, so the model is judged in memory, and the t
 import argparse
 import copy
 import json
-import runpy
 import time
 from pathlib import Path
 
+import judge
 import modelopt.torch.quantization as mtq
 import psutil
 import torch
@@ -22,7 +22,8 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", type=Path, required=True, help="JSONL rows of input_ids")
     parser.add_argument("--group-size", type=int, required=True)
-    parser.add_argument("--judge", help="a script with `compare(source, tokenizer, quantized)`")
+    parser.add_argument("--judge-on", type=Path, nargs="+", default=[])
+    parser.add_argument("--windows", type=int, default=12)
     args = parser.parse_args()
 
     rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
@@ -38,11 +39,12 @@ def main() -> None:
     dtype = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"  # else ten times slower
     with torch.no_grad():
         model = mtq.quantize(AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype), recipe, calibrate)
-    report = {"seconds": time.time() - psutil.Process().create_time()}
-    if args.judge:
-        source = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
-        compare = runpy.run_path(args.judge)["compare"]
-        report["scores"] = compare(source, AutoTokenizer.from_pretrained(args.model), model)
+    report = {"seconds": time.time() - psutil.Process().create_time(), "scores": []}
+    for text in args.judge_on:
+        source, tokenizer = judge.load(args.model), AutoTokenizer.from_pretrained(args.model)
+        windows = judge.windows_of(tokenizer, text, args.windows, judge.LENGTH)
+        wanted = [judge.log_chances(source, window) for window in windows]
+        report["scores"].append(judge.divergence(model, windows, wanted))
     args.out.mkdir()
     (args.out / "in_memory.json").write_text(json.dumps(report))
 

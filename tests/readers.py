@@ -30,6 +30,7 @@ _BY_FORMAT = {
     ],
 }
 PAIRS = [options | {"format": format} for format, choices in _BY_FORMAT.items() for options in choices]
+FIRST_PAIRS = [choices[0] | {"format": format} for format, choices in _BY_FORMAT.items()]
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

@@ -79,7 +79,7 @@ def test_best_effort_on_ragged_rows(kind, dtype, tmp_path, run):
     check_output(source, out, tolerance=0.08)  # aimed off the source's weights
 
 
-@pytest.mark.parametrize("kind", sampled(["llama", "granite", "gemma2", "olmo2", "gpt_neox"], ["llama", "gemma2"]))
+@pytest.mark.parametrize("kind", sampled(["llama", "granite", "gemma2", "olmo2", "gpt_neox"], ["gemma2"]))
 def test_more_effort_gives_less_error(kind, tmp_path, run):
     """The residual stream is plain, has a multiplier, has norms after or only after, or has parallel branches."""
     changes = {"residual_multiplier": 0.1} if kind == "granite" else {}
@@ -111,7 +111,7 @@ def test_statistics_too_large_for_memory_are_gathered_in_several_runs(moe, run, 
     assert weight_bytes(run(moe).out) == weight_bytes(whole)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "olmo2", "zamba2", "gemma3n_text"])
+@pytest.mark.parametrize("kind", sampled(["llama", "gpt2", "olmo2", "zamba2", "gemma3n_text"], ["gpt2", "zamba2"]))
 @pytest.mark.parametrize("options", [{}, {"scheme": "w3a16", "effort": "best"}], ids=str)
 def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, run, monkeypatch, squeeze):
     source, rows = save_model(tmp_path / "source", kind), [row[: 40 + n] for n, row in enumerate(token_rows(4))]
@@ -124,7 +124,7 @@ def test_activations_too_large_for_memory_wait_on_disk(kind, options, tmp_path, 
 
 
 @pytest.mark.parametrize("dtype", sampled([torch.bfloat16, torch.float32], [torch.float32]))
-@pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("kind", sampled(["qwen2", "gpt2"], ["gpt2"]))
 def test_integer_products_leave_the_statistics_nearly_as_they_are(kind, dtype, tmp_path, run, monkeypatch):
     source, sizes = save_model(tmp_path / "source", kind, hidden_size=256, head_dim=64, dtype=dtype), []
     for place, integers in enumerate([None, Int8Linear, ByteLinear, Int16Linear]):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from tiny import make_tokenizer, save_model, token_rows
+from tiny import jsonl, make_tokenizer, save_model, token_rows
 
 from bitpress import Options
 from bitpress.calibration.tokens import Encoder
@@ -24,6 +24,16 @@ def under_the_least_cap(*words):
     (cap,) = re.findall(r"needs --max-memory (\d+)MB", refusal)
     done = subprocess.run([sys.executable, MEASURE, *command, f"{cap}MB"], capture_output=True, check=True)
     return int(cap), json.loads(done.stdout)[1]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="peaks are measured on Linux")
+def test_the_cap_holds_for_a_target(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 32768, "num_hidden_layers": 1}
+    source, data = save_model(tmp_path / "source", max_position_embeddings=512, **sizes), tmp_path / "rows.jsonl"
+    jsonl(data, [{"input_ids": row} for row in token_rows(8, 512).tolist()])
+    cap, peak = under_the_least_cap("quantize", source, tmp_path / "out", "--data", data, "--target-bits", 4)
+    assert peak < cap
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peaks are measured on Linux")

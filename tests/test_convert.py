@@ -5,7 +5,7 @@ import torch
 import transformers
 from readers import read_back
 from safetensors.torch import save_file
-from tiny import load_quantized, logits, quantization_config, read_tensors, save_model, weight_bytes
+from tiny import load_quantized, logits, quantization_config, read_tensors, sampled, save_model, weight_bytes
 from typer.testing import CliRunner
 
 import bitpress
@@ -22,7 +22,7 @@ def convert(tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["llama", "glm"])
+@pytest.mark.parametrize("kind", sampled(["llama", "glm"], ["glm"]))
 @pytest.mark.parametrize(
     ("options", "formats"),
     [

@@ -35,9 +35,10 @@ CASES = [
     for dtype in TYPES
 ]
 SMOOTHED = {"method": "awq+gptq", "only": "*"}
-CASES += [(kind, torch.bfloat16, SMOOTHED) for kind in "gpt2 gpt_oss llama4_text deepseek_v3 bamba".split()]
+CASES += [(kind, torch.bfloat16, SMOOTHED) for kind in ("gpt2", "gpt_oss")]
 CASES += [
-    pytest.param(x, torch.bfloat16, SMOOTHED, marks=pytest.mark.exhaustive) for x in ("gemma3n_text", "qwen3_next")
+    pytest.param(kind, torch.bfloat16, SMOOTHED, marks=pytest.mark.exhaustive)
+    for kind in "llama4_text deepseek_v3 bamba gemma3n_text qwen3_next".split()
 ]
 
 

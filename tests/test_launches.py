@@ -140,9 +140,10 @@ def test_a_layer_of_llama_3_8b(llama_8b, one_layer, ragged):
     [
         pytest.param(False, 1, {}, marks=pytest.mark.exhaustive),
         pytest.param(True, 1, {}, marks=pytest.mark.exhaustive),
-        (False, 1, {"scheme": "w4a8", "method": "awq", "format": "modelopt"}),
-        pytest.param(True, 1, {"scheme": "w4a8", "method": "awq", "format": "modelopt"}, marks=pytest.mark.exhaustive),
-        (True, 2, {"scheme": "w4a8", "method": "awq"}),  # folds are searched on the first layer alone
+        pytest.param(False, 1, {"scheme": "w4a8", "method": "awq", "format": "modelopt"}, marks=pytest.mark.exhaustive),
+        (True, 1, {"scheme": "w4a8", "method": "awq", "format": "modelopt"}),
+        # Folds are searched on the first layer alone.
+        pytest.param(True, 2, {"scheme": "w4a8", "method": "awq"}, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
-from readers import PAIRS, label, read_back
+from readers import FIRST_PAIRS, PAIRS, label, read_back
 from safetensors.torch import load_file
-from tiny import edit_tensors, logits, read_tensors, relative_error, save_model, token_rows
+from tiny import edit_tensors, logits, read_tensors, relative_error, sampled, save_model, token_rows
 from typer.testing import CliRunner
 
 import bitpress
@@ -17,6 +17,7 @@ from bitpress import BitpressError, OptionError
 from bitpress.cli import app
 
 CAUSAL = transformers.AutoModelForCausalLM
+SMOOTHED = [{"method": "awq", "per_expert_smoothing": True}, {"scheme": "w8a8"}]
 
 
 def load(folder, **options):
@@ -30,7 +31,7 @@ def source_with(source, weights, folder):
     return CAUSAL.from_pretrained(folder, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("options", [one for one in PAIRS if "method" not in one], ids=label)
+@pytest.mark.parametrize("options", sampled([one for one in PAIRS if "method" not in one], FIRST_PAIRS), ids=label)
 def test_every_pair_has_the_weights_that_an_outside_reader_finds(options, llama, glm, run, computed, tmp_path):
     aqlm = options["format"] == "aqlm"
     source = llama if aqlm else glm
@@ -48,7 +49,7 @@ def test_every_pair_has_the_weights_that_an_outside_reader_finds(options, llama,
         torch.testing.assert_close(found.state_dict(), wanted.state_dict(), rtol=2**-7, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["granitemoe", "llama4_text", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("kind", sampled(["granitemoe", "llama4_text", "gpt_oss", "gpt2"], ["gpt_oss", "gpt2"]))
 @pytest.mark.parametrize(
     "options", [{"scheme": "w4a16"}, {"scheme": "w8a8"}, {"scheme": "nf4", "method": "gptq"}], ids=label
 )
@@ -148,7 +149,7 @@ def test_an_option_about_smoothing_asks_for_it(llama, run):
         ("granitemoe", {"target_modules": ["o_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
     ],
 )
-@pytest.mark.parametrize("options", [{"method": "awq", "per_expert_smoothing": True}, {"scheme": "w8a8"}], ids=label)
+@pytest.mark.parametrize("options", sampled(SMOOTHED, SMOOTHED[:1]), ids=label)
 def test_a_rewritten_adapter_computes_the_same_on_the_smoothed_model(kind, settings, options, tmp_path, run):
     source = save_model(tmp_path / "source", kind, dtype=torch.float32, num_hidden_layers=2)
     adapter, dump = save_adapter(source, tmp_path / "adapter", **settings), tmp_path / "dump"

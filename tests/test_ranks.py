@@ -14,7 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from properties import quick
-from tiny import read_tensors, save_model, token_rows, weight_bytes
+from tiny import read_tensors, sampled, save_model, token_rows, weight_bytes
 
 import bitpress
 from bitpress import BitpressError, OptionError
@@ -38,6 +38,7 @@ JOBS = {
     "a target": ("qwen3_moe", {"format": "mlx", "target_bits": 8.5}),
     "no data": ("granitemoe", {"scheme": "nf4", "data": None}),
 }
+ALWAYS = ["experts", "experts and one row", "shared experts and static scales", "best", "a target", "no data"]
 
 
 def free_port():
@@ -58,10 +59,11 @@ def finish(*processes):
 
 
 @pytest.fixture(scope="module")
-def three_ranks(tmp_path_factory):
+def three_ranks(tmp_path_factory, pytestconfig):
     """Every job, on three ranks that are told of each other as Slurm would tell them."""
     work, jobs = tmp_path_factory.mktemp("ranks"), {}
-    for name, (kind, options) in JOBS.items():
+    for name in JOBS if pytestconfig.getoption("exhaustive") else ALWAYS:
+        kind, options = JOBS[name]
         source = work / kind if (work / kind).exists() else save_model(work / kind, kind, num_hidden_layers=2)
         jobs[name] = {"model": str(source), "out": str(work / name), "data": RAGGED} | options
     (work / "jobs.json").write_text(json.dumps(list(jobs.values())))
@@ -75,7 +77,7 @@ def told(job, rank):
     return json.loads(Path(f"{job['out']}.{rank}").read_text())
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", sampled(JOBS, ALWAYS))
 def test_three_ranks_do_as_well_as_one(three_ranks, run, name):
     job = dict(three_ranks[name])
     results, source, out = [told(job, rank)["result"] for rank in range(3)], job.pop("model"), Path(job.pop("out"))

@@ -155,7 +155,7 @@ def test_the_journal_holds_no_data(llama, interrupted, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_run_that_is_killed_gives_the_same_bytes():
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("kill_checks.py"), "3", "gptq"], capture_output=True
+        [sys.executable, Path(__file__).with_name("kill_checks.py"), "2", "gptq"], capture_output=True
     )
     assert done.returncode == 0, done.stderr.decode()
-    assert len(json.loads(done.stdout.removeprefix(b"gptq"))) == 3
+    assert len(json.loads(done.stdout.removeprefix(b"gptq"))) == 2

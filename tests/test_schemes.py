@@ -219,7 +219,7 @@ def test_nf4_has_no_more_error_than_bitsandbytes_own_and_trains(llama, run, comp
     assert losses[1] < losses[0]
 
 
-@pytest.mark.parametrize("extra", [{}, {"effort": "best"}], ids=str)
+@pytest.mark.parametrize("extra", sampled([{}, {"effort": "best"}], [{}]), ids=str)
 def test_several_schemes_give_the_bytes_of_separate_runs(glm, run, tmp_path, extra):
     schemes = ["w4a16", "w8a8", "nf4", "nvfp4"]
     results = run(glm, tmp_path / "all", scheme=schemes, group_size=64, **extra)

@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 import transformers
-from readers import PAIRS, label
-from tiny import edit_tensors, make_tokenizer, save_model, token_rows, weight_bytes
+from readers import FIRST_PAIRS, PAIRS, label
+from tiny import edit_tensors, make_tokenizer, sampled, save_model, token_rows, weight_bytes
 from typer.testing import CliRunner
 
 import bitpress
@@ -133,7 +133,7 @@ def test_without_data_each_tensors_error_is_reported(llama, run, computed):
     assert (result.verdict, max(result.worst_linears.values())) == (None, max(errors.values()))
 
 
-@pytest.mark.parametrize("options", PAIRS, ids=label)
+@pytest.mark.parametrize("options", sampled(PAIRS, FIRST_PAIRS + PAIRS[9:17:2]), ids=label)
 def test_every_format_is_evaluated_and_passes_its_audit(glm, llama, run, options):
     source = llama if options["format"] == "aqlm" else glm
     result = run(source, **options)

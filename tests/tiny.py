@@ -72,7 +72,7 @@ def _shrunk(config):
 
 def sampled(cases, always):
     """All the cases, of which only those in `always` run without `--exhaustive`."""
-    assert set(always) <= set(cases)
+    assert all(case in cases for case in always)
     return [pytest.param(case, marks=[] if case in always else pytest.mark.exhaustive) for case in cases]
 
 

@@ -64,6 +64,8 @@ SCHEMES = {
         for label, kind in GGUF_LABELS.items()
     },
 }
+WIDTHS = {name: int(name[1]) for name in SCHEMES if name.endswith("a16")}
+"""The bits of the integer schemes with 16-bit activations."""
 CODEBOOKS = re.compile(r"aqlm-(?P<books>[1-8])x(?P<bits>[2-9]|1[0-6])")
 
 

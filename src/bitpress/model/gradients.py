@@ -144,14 +144,20 @@ def _surprise(logits: Tensor, seeded: torch.Generator) -> Tensor:
     return chances.scatter_(1, labels, chances.gather(1, labels) - 1).to(logits.dtype)
 
 
-def _gradients(outputs: Any, inputs: Sequence[Tensor], at_outputs: Any) -> tuple[Tensor, ...]:
+@contextmanager
+def differentiating(device: torch.device, refusal: Callable[[str], BitpressError]) -> Iterator[None]:
     try:
-        with deterministic(inputs[0].device):
-            return torch.autograd.grad(outputs, inputs, at_outputs, materialize_grads=True)
+        with deterministic(device):
+            yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # some models' code is written for inference alone
-        raise _no_gradients(gist(error)) from error
+        raise refusal(gist(error)) from error
+
+
+def _gradients(outputs: Any, inputs: Sequence[Tensor], at_outputs: Any) -> tuple[Tensor, ...]:
+    with differentiating(inputs[0].device, _no_gradients):
+        return torch.autograd.grad(outputs, inputs, at_outputs, materialize_grads=True)
 
 
 def _no_gradients(why: str) -> BitpressError:

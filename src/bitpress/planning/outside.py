@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..config.options import EMBEDDINGS, HEAD, TOWERS
+from ..config.scheme_table import WIDTHS
 from ..config.schemes import Scheme, make_scheme
 from ..errors import OptionError
 from ..model import linears as kinds
@@ -15,7 +16,6 @@ from ..model.siblings import matrix_name
 from ..runtime.progress import Progress
 from .plan import FOR_ENGINE, ODD_SHAPE, SKIPPED, Plan
 from .recipe import GROUP_SIZES, Recipe
-from .types import WIDTHS
 
 EMBEDDING_BITS = (2, 4, 8)  # vLLM looks rows up in whole words
 

@@ -5,13 +5,13 @@ A *unit* is what has to have one type: a projection of a layer's experts, or all
 
 from dataclasses import replace
 
+from ..config.scheme_table import WIDTHS
 from ..config.schemes import Scheme
 from ..errors import OptionError
 from ..formats import Format
 from ..grids import GGML_TYPES
 from ..model.siblings import fused_name, in_any_expert
 
-WIDTHS = {f"w{bits}a16": bits for bits in (2, 3, 4, 5, 6, 8)}
 # Each of llama.cpp's other types has more error than one of these, at no smaller a size.
 _K_QUANTS = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 _FOR_ODD_WIDTHS = ("IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")

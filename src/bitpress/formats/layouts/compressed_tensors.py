@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...config.options import EMBEDDINGS, HEAD, PARTS
+from ...config.scheme_table import WIDTHS
 from ...config.schemes import Scheme, make_scheme, name_of
 from ...grids import WHOLE, Fp8Grid, Grid, IntGrid, Mxfp4Grid, Nvfp4Grid, Quantized
 from ...kernels.reference import unpack
@@ -31,7 +32,7 @@ _LAYOUTS = {Fp8Grid: _FP8, Nvfp4Grid: "nvfp4-pack-quantized", Mxfp4Grid: "mxfp4-
 class CompressedTensors(Format):
     readers = ("vLLM", "SGLang", "transformers", "TensorRT-LLM")
     marker = "weight_scale"
-    holds = (*(f"w{bits}a16" for bits in (2, 3, 4, 5, 6, 8)), "w4a8", "w8a8", "fp8", "fp8-block", "nvfp4", "mxfp4")
+    holds = (*WIDTHS, "w4a8", "w8a8", "fp8", "fp8-block", "nvfp4", "mxfp4")
     mixes_schemes = rounds_scales_to_fp8 = True
     lists_head = True
     adds = PARTS

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoint import Spec
+from ...config.scheme_table import WIDTHS
 from ...config.schemes import Scheme
 from ...grids import IntGrid, OffsetGrid, Quantized
 from ..base import Contents, Format, Json, Parts, Unreadable, first_reason
@@ -20,7 +21,7 @@ _GROUP_SIZES = (32, 64, 128)
 class Mlx(Format):
     readers = ("MLX",)
     marker = "scales"
-    holds = ("w2a16", "w3a16", "w4a16", "w5a16", "w6a16", "w8a16")
+    holds = tuple(WIDTHS)
     container = MlxShards
     scale_dtypes = (None,)  # MLX computes in the type of the scales
     largest_group = 64

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ...distributed.ranks import Ranks
-from ...errors import BitpressError, gist
+from ...errors import BitpressError
 from ...grids import Quantized, in_either_half, storable
 from ...model.forward import Call, hidden_states
+from ...model.gradients import differentiating
 from ...model.interception import MatmulInterceptor
 from ...model.linears import Linear
 from ...planning.plan import Plan
-from ...runtime.devices import deterministic
 
 EPOCHS = 4
 TUNING_TOKENS = 2048  # in a batch, unless one row is longer
@@ -74,7 +74,9 @@ class Tuning:
             for step in range(steps):
                 for example in training[step : step + 1]:
                     with torch.enable_grad(), self._applied():
-                        _differentiate(self._loss(*example), list(self._shifts.values()))
+                        error = self._loss(*example)
+                        with differentiating(error.device, _refusal):
+                            error.backward(inputs=list(self._shifts.values()))
                     example[0].offloaded.evict()
                 for shift in self._shifts.values():
                     shift.grad = ranks.all_reduce(torch.zeros_like(shift) if shift.grad is None else shift.grad)
@@ -145,11 +147,5 @@ class Tuning:
         return ((found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp_min(1e-12)).mean()
 
 
-def _differentiate(loss: Tensor, inputs: list[Tensor]) -> None:
-    try:
-        with deterministic(loss.device):
-            loss.backward(inputs=inputs)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:  # some models' code is written for inference alone
-        raise BitpressError(f"This model cannot be fine-tuned ({gist(error)}). Use --effort balanced.") from error
+def _refusal(why: str) -> BitpressError:
+    return BitpressError(f"This model cannot be fine-tuned ({why}). Use --effort balanced.")

@@ -162,6 +162,9 @@ def _working_set(work: Workload, budget: Budget, device: torch.device, alone: bo
     scoring = heads + max(converting, 20 * max(logits_at_once(device), 64 * work.vocabulary) * bool(work.held.tokens))
     streams = [(work.rows, 1 + schedule.quantized_share), (work.held, schedule.judged_models)]
     blocks = max(_block(work, layer, budget, device) for layer in set(work.layers))
+    if any(plan.sizing for plan in schedule.plans):
+        blocks = max(blocks, *(_measuring(work, layer, budget) for layer in set(work.layers)))
+        scoring = max(scoring, loaded + work.vocabulary * work.hidden * work.stored + 24 * logits_at_once(device))
     blocks += sum(_masks(work, rows) * count for rows, count in streams)
     blocks = max(blocks, loaded + _tower(work, budget)) if work.tower.weights else blocks
     threads = PER_BATCH * sum(rows.batches(budget.batch_tokens) * count for rows, count in streams)
@@ -197,6 +200,13 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
     loading = layer.weights * work.stored * layer.converted
     decoding = DECODER_BYTES * max((matrix.size for matrix in layer.matrices), default=0) * bool(work.held.tokens)
     return layer.weights * work.working + max(loading + decoding, statistics + max(running, solving))
+
+
+def _measuring(work: Workload, layer: Layer, budget: Budget) -> float:
+    """For a target, every rank loads whole blocks, and pools the Hessians of their experts."""
+    weights = (layer.weights + layer.elsewhere) * (work.working + work.stored * layer.converted)
+    hessians = sum(observer_bytes(matrix.inputs, work.rows.tokens, work.working) for matrix in layer.matrices)
+    return weights + hessians + _running(work, layer, budget.batch_tokens)
 
 
 def _running(work: Workload, layer: Layer, batch: int) -> float:

@@ -43,6 +43,8 @@ class Layer(NamedTuple):
     """All that it loads."""
     converted: bool
     """Whether loading makes a copy."""
+    elsewhere: int
+    """The weights of other ranks' experts."""
 
 
 class Tower(NamedTuple):
@@ -178,4 +180,4 @@ def _layer(schedule: Schedule, index: int, fused: Mapping[str, list[Linear]]) ->
     origins = [lazy.origins[name][0] for name in lazy.parameters(index)]
     converted = lazy.dtype != lazy.source.dtype or any(origin.part is not None for origin in origins)
     weights = sum(lazy.source.specs[name].numel for name in lazy.sources(index)) - elsewhere
-    return Layer(tuple(matrices), weights, converted)
+    return Layer(tuple(matrices), weights, converted, elsewhere)
