@@ -18,7 +18,7 @@ from bitpress import Options
 from bitpress.config.schemes import make_scheme
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.gptq import factorize
-from bitpress.methods.observers import InputObserver, Needs
+from bitpress.methods.observers import InputObserver, Needs, Sequences
 
 ROWS, HELD_OUT, LENGTH = 64, 16, 512
 
@@ -67,7 +67,7 @@ def matrices(name: str, linears: list[str], text: Path) -> dict[str, tuple[torch
 @torch.no_grad()
 def ours(weight: torch.Tensor, rows: torch.Tensor, grid: object, tolerance: float | None) -> tuple[float, torch.Tensor]:
     sums = InputObserver(rows.shape[1], rows.device, Needs())
-    sums.add_moments(rows, torch.arange(0, len(rows), LENGTH))
+    sums.add_moments(rows, Sequences.of([LENGTH] * (len(rows) // LENGTH), rows.device))
     inputs, began = sums.statistics(keep=False), time.perf_counter()
     solved = aqlm(weight, factorize(inputs, grid), grid, Search(Options().beam, tolerance), lambda share: None)
     return time.perf_counter() - began, solved.dequantize()

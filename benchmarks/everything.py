@@ -35,10 +35,7 @@ ON_BASE = [
     *({"method": method} for method in ("gptq", "awq", "rtn")),
     *({"effort": effort} for effort in ("fast", "best")),
     {"scheme": "w8a8", "method": "smoothquant"},
-    *(
-        {"scheme": scheme}
-        for scheme in ("w3a16", "w2a16", "w8a16", "w8a8", "w4a8", "fp8", "fp8-block", "nvfp4", "mxfp4")
-    ),
+    *({"scheme": scheme} for scheme in ("w3a16", "w8a16", "w8a8", "w4a8", "fp8", "fp8-block", "nvfp4", "mxfp4")),
     {"scheme": "nf4"},
     {"scheme": "aqlm-2x8", "effort": "fast"},
     *({"format": name} for name in ("gptq", "awq")),

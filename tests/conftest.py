@@ -82,6 +82,9 @@ def run(tmp_path):
         defaults = {"log_level": "error", "device": "cpu"}
         if options.get("method") != "rtn" or options.get("activations") == "static":
             defaults["data"] = token_rows()
+        if options.get("scheme") == "w2a16":  # which only a recipe may ask for
+            (recipe := tmp_path / "empty.toml").touch()
+            defaults["recipe"] = recipe
         return bitpress.quantize(source, out or tmp_path / f"out{next(numbers)}", **defaults | options)
 
     return run

@@ -57,9 +57,8 @@ class Family:
         """Its plan and a function that makes it, as for that engine. None if the family has no such output."""
         options = case | {"engine": engine, "no_eval": True, "log_level": "error", "device": "cpu"}
         options |= {"effort": "fast"} if case["format"] == "aqlm" else {"method": "rtn"}
-        if "recipe" in case:
-            (recipe := self.folder / "recipe.toml").write_text(case["recipe"])
-            options["recipe"] = recipe
+        (recipe := self.folder / "recipe.toml").write_text(case.get("recipe", ""))  # which lets w2a16 pass too
+        options["recipe"] = recipe
         try:
             plan = self._planner.plan(resolve(options)[1][0], Progress())
         except bitpress.OptionError:

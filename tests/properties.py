@@ -4,7 +4,7 @@ import torch
 from hypothesis import settings
 
 from bitpress.grids import Fp8Grid, Fp8ScaledIntGrid, IntGrid, Mxfp4Grid, Nf4Grid, Nvfp4Grid
-from bitpress.methods.observers import InputObserver, Needs
+from bitpress.methods.observers import InputObserver, Needs, Sequences
 
 # For property-based tests: the same examples every time, and no clock.
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -31,5 +31,5 @@ def correlated(tokens, width=256):
 def statistics(rows, length=None, step=10**9):
     sums = InputObserver(rows.shape[1], rows.device, Needs())
     for part in rows.split(step):
-        sums.add_moments(part, length and torch.arange(0, len(part), length))
+        sums.add_moments(part, length and Sequences.of([length] * (len(part) // length), part.device))
     return sums.statistics(keep=False)

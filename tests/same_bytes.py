@@ -25,11 +25,11 @@ JOBS = {
     "cache": ("llama", {"scheme": "fp8", "format": "modelopt", "kv_cache": "fp8"}),
     "aqlm": ("llama", {"scheme": "aqlm-2x6", "effort": "fast"}),
     "best": ("llama", {"effort": "best", "method": "awq+gptq"}),
-    "tuned": ("llama", {"effort": "best", "scheme": "w2a16"}),
+    "tuned": ("llama", {"effort": "best", "scheme": "w2a16", "max_kl": 9}),
     "experts": ("qwen3_moe", {"method": "awq+gptq", "format": "gptq"}),
     "best-experts": ("qwen3_moe", {"effort": "best"}),
     "ranks": ("qwen3_moe", {"workers": 2, "scheme": "w8a8", "activations": "static", "kv_cache": "fp8"}),
-    "best-ranks": ("llama", {"workers": 2, "effort": "best", "scheme": "w2a16"}),
+    "best-ranks": ("llama", {"workers": 2, "effort": "best", "scheme": "w2a16", "max_kl": 9}),
     "resumed": ("llama", {"method": "awq+gptq"}),
 }
 

@@ -149,3 +149,11 @@ def test_help_imports_no_torch():
     )
     assert "quantize" in done.stdout
     assert not re.search(r"\| +(torch|transformers|numba)$", done.stderr, re.MULTILINE)
+
+
+def test_symmetric_two_bits_are_refused_unless_insisted_on(llama, run):
+    with pytest.raises(OptionError, match=r"ruined every model.*aqlm-2x8.*--max-kl"):
+        run(llama, scheme="w2a16", recipe=None)
+    assert "ruined every model" in bitpress.plan(llama, scheme="w2a16", log_level="error").obstacles[0]
+    for way in ({"max_kl": 9}, {"asymmetric": True}, {"format": "mlx"}):
+        assert run(llama, scheme="w2a16", recipe=None, **way).verdict.passed

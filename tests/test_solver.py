@@ -13,7 +13,7 @@ from bitpress.kernels.groups import Groups
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.coupled import coupled_gptq, couplings
 from bitpress.methods.gptq import factorize, gptq
-from bitpress.methods.observers import InputObserver, Needs, Statistics
+from bitpress.methods.observers import InputObserver, Needs, Sequences, Statistics
 from bitpress.methods.rtn import outer_scales_of, rtn
 from bitpress.pipeline.sequential.correction import STRENGTH, Correction
 
@@ -133,6 +133,16 @@ def test_first_tokens_count_for_more():
     rows[::512] = first = 0.1 * torch.randn(1, 256)
     plain, weighted = (output_error(solve(weight, statistics(rows, length)), weight, first) for length in (None, 512))
     assert weighted < 0.3 * plain
+
+
+def test_early_tokens_count_for_more_and_rows_alike():
+    observer, lengths = InputObserver(2, torch.device("cpu"), Needs()), [600, 200]
+    rows = torch.cat([torch.eye(2).repeat_interleave(length // 2, 0) for length in lengths])
+    sequences = Sequences.of(lengths, torch.device("cpu"))
+    observer.add_moments(rows, sequences)
+    early, late = observer.statistics(keep=False).hessian[0].diagonal()
+    assert 1.4 < early / late < 1.9
+    assert [own.square().mean().item() for own in sequences.gains.split(lengths)] == pytest.approx([1, 1], rel=1e-4)
 
 
 def test_two_bit_errors_do_not_lean_one_way():

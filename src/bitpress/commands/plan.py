@@ -71,7 +71,7 @@ def plan(model: StrPath, trial: bool = False, **options: Any) -> Forecast | list
             if trial:
                 raise
             budget, obstacles = refusal.budget, [str(refusal)]
-        obstacles += _without_vocabulary(plans)
+        obstacles += [*_without_vocabulary(plans), *(one.recipe.ruin for one in plans if one.recipe.ruin)]
         passes = [Timing(work, measure_rates(device, RATE_SECONDS).among(ranks), budget) for work in workloads]
         seconds, tried = seconds_in_all(passes), None
         if trial:

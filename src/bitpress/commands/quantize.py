@@ -25,7 +25,7 @@ from ..checkpoint.source import Source
 from ..config.options import Options, StrPath, expanded
 from ..distributed.joining import joined
 from ..distributed.ranks import Ranks
-from ..errors import BitpressError, QualityError, reporting_disk_errors
+from ..errors import BitpressError, OptionError, QualityError, reporting_disk_errors
 from ..kernels import triton_failure
 from ..model.merged import open_source
 from ..pipeline import dump
@@ -245,6 +245,8 @@ class _Run:
         if earlier and earlier.get("bitpress") == FIRST_RELEASE and _is_same_job(planner, recipe, earlier):
             recipe = recipe.in_first_release()
             progress.note(f"Keeping the method of the run that bitpress {FIRST_RELEASE} began here.")
+        if recipe.ruin and not earlier:
+            raise OptionError(recipe.ruin)
         self._vet(planner, recipe, plan := planner.plan(recipe, progress))
         return plan
 

@@ -4,6 +4,7 @@ With `X [token, in]` as the input and `H = XᵀX` as the Hessian, the output err
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from ..runtime.devices import batch_tokens, moved
 # Attention returns to a row's first token from every later one, so an error there spreads over the whole row.
 # First tokens are weighted up until they make this share of the Hessian.
 FIRST_TOKENS_SHARE = 0.03
+# An early token's error reaches more later ones. Its weight is `(place + PLACE_OFFSET) ** PLACE_POWER`.
+PLACE_POWER, PLACE_OFFSET = -0.35, 4
 SINK_NORM = 4  # the norm that a sink row is cut down to, in times the median token's
 SAMPLE_TOKENS = 256
 LEAST_TOKENS = 1024  # in one addition to a Hessian; with fewer, going over its memory takes longer than the product
@@ -31,11 +34,26 @@ class Needs(NamedTuple):
     ranges: bool = False
 
 
+class Sequences(NamedTuple):
+    """Where tokens stand, if they are whole sequences, one after another."""
+
+    firsts: Tensor
+    """Where each begins."""
+    gains: Tensor
+    """`[token, 1]`: the root of each token's weight in a Hessian. In each sequence the weights have a mean of one."""
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "Sequences":
+        weights = (torch.arange(max(lengths)) + PLACE_OFFSET) ** PLACE_POWER
+        gains = torch.cat([weights[:length] / weights[:length].mean() for length in lengths]).sqrt()[:, None]
+        return cls(moved(torch.tensor([0, *accumulate(lengths[:-1])]), device), moved(gains, device))
+
+
 class Statistics(NamedTuple):
     """Sums over tokens, for a batch of inputs of one width."""
 
     hessian: Tensor
-    """`[batch, in, in]`, with more weight on first tokens."""
+    """`[batch, in, in]`, with more weight on early tokens."""
     total: Tensor
     """The sum of the rows of `X`, `[batch, in]`."""
     tokens: Tensor
@@ -92,9 +110,9 @@ class InputObserver:
             self._add_to_sample(rows, groups)
 
     def add_moments(
-        self, rows: Tensor, firsts: Tensor | None = None, sink_rows: bool = False, groups: Groups | None = None
+        self, rows: Tensor, whole: Sequences | None = None, sink_rows: bool = False, groups: Groups | None = None
     ) -> None:
-        """Add `rows` to the Hessians. If they are whole sequences, `firsts` says where each begins."""
+        """Add `rows` to the Hessians."""
         groups = groups or Groups(0, [len(rows)])
         self.tokens[groups.members] += groups.sizes
         if not (self.needs.hessian and len(rows)):
@@ -103,8 +121,10 @@ class InputObserver:
             norms = self.sample[groups.members].norm(dim=2, dtype=torch.float32)
             usual = groups.by_token(norms.masked_fill(norms == 0, torch.nan).nanmedian(1).values)
             rows = rows * (SINK_NORM * usual / rows.norm(dim=1)).nan_to_num(1).clamp_max(1).to(rows.dtype)[:, None]
-        elif firsts is not None:
-            self._firsts.append(rows[firsts])
+        elif whole:
+            rows = rows.bfloat16() if rows.dtype == torch.float16 else rows  # in which a sink could now overflow
+            rows = rows * whole.gains.to(rows.dtype)
+            self._firsts.append(rows[whole.firsts])
 
         waiting = self._count_waiting(groups.members).sizes
         due = self.tokens.mean() >= LEAST_TOKENS <= (sum(waiting) + len(rows)) / len(waiting)

@@ -6,13 +6,14 @@ Rows are padded on the right, where no real token looks, so the real tokens come
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..methods.observers import Sequences
 from ..runtime.devices import moved
 
 _RUNNING: ContextVar["Padding | None"] = ContextVar("padding", default=None)
@@ -23,8 +24,8 @@ class Padding:
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths, self.shape = lengths, (len(lengths), max(lengths))
-        self.firsts = moved(torch.tensor([0, *accumulate(lengths[:-1])]), device)
-        """Where each row begins, among the real tokens."""
+        self.sequences = Sequences.of(lengths, device)
+        """The rows, among the real tokens."""
         real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         self._slots, self._real = real.numel(), None if real.all() else moved(real.flatten().nonzero()[:, 0], device)
 

@@ -12,7 +12,7 @@ from ..distributed.pooling import pool
 from ..distributed.shard import BlockShard
 from ..errors import BitpressError
 from ..kernels.groups import Groups
-from ..methods.observers import InputObserver
+from ..methods.observers import InputObserver, Sequences
 from ..model.forward import Forward
 from ..model.inputs import SharedInput
 from ..model.interception import MatmulInterceptor
@@ -75,7 +75,7 @@ def collect_hessians(
             observer, rows = inputs[slot].observer, as_rows(x, lazy.in_bf16)
             observer.add_ranges(rows, sink_rows)
             if counts(slot, batch):
-                observer.add_moments(rows, first_tokens(part[slot][0], rows, batch), sink_rows)
+                observer.add_moments(rows, sequences_in(part[slot][0], rows, batch), sink_rows)
 
     held, tokens = filter(shard.holds, job.schedule.linears(shard.index)), sum(one.tokens for one in batches)
     interceptor = MatmulInterceptor(lazy.model, held, observe, in_bf16=lazy.in_bf16, integers=job.schedule.integers)
@@ -131,9 +131,9 @@ def require_finite(lazy: LazyModel, finite: Mapping[Linear, Tensor]) -> None:
         raise BitpressError(f"The input of {name} is not finite in {lazy.dtype}. {remedy}")
 
 
-def first_tokens(reader: Linear, rows: Tensor, batch: Forward | None) -> Tensor | None:
-    """Where the batch's sequences begin, if `rows` are those, whole and in order. An expert gets only some tokens."""
-    return batch.padding.firsts if batch and len(rows) == batch.tokens and not reader.is_expert else None
+def sequences_in(reader: Linear, rows: Tensor, batch: Forward | None) -> Sequences | None:
+    """The batch's sequences, if `rows` are those, whole and in order. An expert gets only some tokens."""
+    return batch.padding.sequences if batch and len(rows) == batch.tokens and not reader.is_expert else None
 
 
 def as_rows(x: Tensor, in_bf16: bool) -> Tensor:

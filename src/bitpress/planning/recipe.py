@@ -79,6 +79,17 @@ class Recipe:
     def needs_data(self) -> bool:
         return self.options.kv_cache is not None or any(rule.scheme.needs_data for rule in (self.main, *self.layers))
 
+    @property
+    def ruin(self) -> str | None:
+        """Why the job is refused, unless a stored recipe asks for it or the user has set a limit of their own."""
+        options = self.options
+        if not self.main.scheme.grid.biased or options.recipe or options.targets or options.max_kl is not None:
+            return None
+        return (
+            "Symmetric w2a16 has ruined every model that it was tried on. For 2 bits, use --scheme aqlm-2x8 or q2_k, "
+            "or add --asymmetric; --target-bits 3 gives 2 only where they do least harm. To go on, set --max-kl."
+        )
+
     def settings(self) -> dict[str, Any]:
         """All that shapes the output but the data, as JSON values and with the defaults filled in."""
         settings = self.options.settings() | self.main.settings() | {"format": self.format.name}

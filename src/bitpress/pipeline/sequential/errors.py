@@ -16,7 +16,7 @@ from ...model.forward import Forward, StopBlock, hidden_states
 from ...model.interception import MatmulInterceptor
 from ...model.linears import Linear
 from ...planning.schedule import Schedule
-from ..collect import as_rows, first_tokens, require_finite
+from ..collect import as_rows, require_finite, sequences_in
 from .correction import Correction
 
 Measured = tuple[InputObserver, Correction | None]
@@ -81,8 +81,9 @@ class QuantizedBlock:
         observer, measured = InputObserver(inputs, device, Needs()), False
         total = observer.amax.new_zeros(inputs if of_input else outputs, inputs)
         for batch, rows, error in seen:
-            observer.add_moments(rows, first_tokens(linear, rows, batch))
+            observer.add_moments(rows, whole := sequences_in(linear, rows, batch))
             if error is not None:
+                error = error * whole.gains.square() if whole else error  # as the Hessian weights it
                 total, measured = total.add_(kernels_for(device).cross(error, rows)), True
         pool(observer, ranks)
         require_finite(self._lazy, {linear: ranks.all_reduce(total).sum().isfinite() & observer.is_finite()})
