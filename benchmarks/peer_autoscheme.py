@@ -9,7 +9,7 @@ import re
 import time
 from pathlib import Path
 
-import torch
+from transformers import AutoTokenizer
 from auto_round import AutoRound, AutoScheme
 from auto_round.schemes import QuantizationScheme
 
@@ -18,16 +18,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("recipe", type=Path)
-    parser.add_argument("--data", type=Path, required=True, help="JSONL rows of input_ids, all of one length")
+    parser.add_argument("--data", type=Path, required=True, help="JSONL rows of input_ids")
     parser.add_argument("--target-bits", type=float, required=True)
     parser.add_argument("--group-size", type=int, required=True)
     args = parser.parse_args()
 
-    rows = torch.tensor([json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()])
+    tokenizer, texts = AutoTokenizer.from_pretrained(args.model), args.recipe.with_suffix(".json")  # it takes no ids
+    rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
+    texts.write_text(json.dumps(tokenizer.batch_decode(rows)))
     options = [QuantizationScheme(bits=bits, group_size=args.group_size) for bits in (2, 3, 4, 5, 6, 8)]
     began = time.perf_counter()
     scheme = AutoScheme(args.target_bits, options)
-    peer = AutoRound(args.model, scheme=scheme, iters=0, dataset=list(rows.split(1)), seqlen=rows.shape[1], amp=False)
+    peer = AutoRound(args.model, scheme=scheme, iters=0, dataset=str(texts), amp=False)
     peer.post_init()
     print(f"The search took {time.perf_counter() - began:.0f} s.")
 

@@ -31,5 +31,5 @@ def correlated(tokens, width=256):
 def statistics(rows, length=None, step=10**9):
     sums = InputObserver(rows.shape[1], rows.device, Needs())
     for part in rows.split(step):
-        sums.add_moments(part, length and Sequences.of([length] * (len(part) // length), part.device))
+        sums.add_moments(part, length and Sequences.of([len(row) for row in part.split(length)], part.device))
     return sums.statistics(keep=False)
