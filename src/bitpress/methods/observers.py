@@ -48,6 +48,10 @@ class Sequences(NamedTuple):
         gains = torch.cat([weights[:length] / weights[:length].mean() for length in lengths]).sqrt()[:, None]
         return cls(moved(torch.tensor([0, *accumulate(lengths[:-1])]), device), moved(gains, device))
 
+    def weighted(self, rows: Tensor) -> Tensor:
+        rows = rows.bfloat16() if rows.dtype == torch.float16 else rows  # in which a sink could overflow
+        return rows * self.gains.to(rows.dtype)
+
 
 class Statistics(NamedTuple):
     """Sums over tokens, for a batch of inputs of one width."""
@@ -117,27 +121,12 @@ class InputObserver:
         self.tokens[groups.members] += groups.sizes
         if not (self.needs.hessian and len(rows)):
             return
-        if sink_rows:  # sinks can be huge, and so many would drown out the text
-            norms = self.sample[groups.members].norm(dim=2, dtype=torch.float32)
-            usual = groups.by_token(norms.masked_fill(norms == 0, torch.nan).nanmedian(1).values)
-            rows = rows * (SINK_NORM * usual / rows.norm(dim=1)).nan_to_num(1).clamp_max(1).to(rows.dtype)[:, None]
+        if sink_rows:
+            rows = self._held_down(rows, groups)
         elif whole:
-            rows = rows.bfloat16() if rows.dtype == torch.float16 else rows  # in which a sink could now overflow
-            rows = rows * whole.gains.to(rows.dtype)
+            rows = whole.weighted(rows)
             self._firsts.append(rows[whole.firsts])
-
-        waiting = self._count_waiting(groups.members).sizes
-        due = self.tokens.mean() >= LEAST_TOKENS <= (sum(waiting) + len(rows)) / len(waiting)
-        if due and not any(waiting):
-            self._add(self._moments(), groups, rows)
-            return
-        if not due:
-            rows = rows.clone()  # the model may yet overwrite its own tensor
-            self._checksum += rows.sum(dtype=torch.float32)
-        for pieces, own in zip(self._waiting[groups.members], rows.split(list(groups.sizes)), strict=True):
-            pieces += [own] if len(own) else []
-        if due:
-            self._flush(groups.members)
+        self._add_or_wait(rows, groups)
 
     def merge(self, other: "InputObserver") -> None:
         """Add the Hessians of further tokens. Neither observer takes any more afterwards."""
@@ -180,6 +169,26 @@ class InputObserver:
         _mirror(hessian)
         self._finished, self._firsts = True, []
         return hessian, total
+
+    def _held_down(self, sinks: Tensor, groups: Groups) -> Tensor:
+        """Sinks can be huge, and so many would drown out the text."""
+        norms = self.sample[groups.members].norm(dim=2, dtype=torch.float32)
+        usual = groups.by_token(norms.masked_fill(norms == 0, torch.nan).nanmedian(1).values)
+        return sinks * (SINK_NORM * usual / sinks.norm(dim=1)).nan_to_num(1).clamp_max(1).to(sinks.dtype)[:, None]
+
+    def _add_or_wait(self, rows: Tensor, groups: Groups) -> None:
+        waiting = self._count_waiting(groups.members).sizes
+        due = self.tokens.mean() >= LEAST_TOKENS <= (sum(waiting) + len(rows)) / len(waiting)
+        if due and not any(waiting):
+            self._add(self._moments(), groups, rows)
+            return
+        if not due:
+            rows = rows.clone()  # the model may yet overwrite its own tensor
+            self._checksum += rows.sum(dtype=torch.float32)
+        for pieces, own in zip(self._waiting[groups.members], rows.split(list(groups.sizes)), strict=True):
+            pieces += [own] if len(own) else []
+        if due:
+            self._flush(groups.members)
 
     def _add_to_sample(self, rows: Tensor, groups: Groups) -> None:
         """Reservoir sampling, with a hash of each token's number for its lot, so that batching does not matter."""
