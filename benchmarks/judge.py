@@ -15,6 +15,7 @@ import transformers
 from safetensors.torch import load_file
 
 LENGTH = 1024
+NOTHING = "re:(?!)"  # a target that matches no module
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj)\.weight")
 
 
@@ -70,7 +71,8 @@ def load(folder: str) -> torch.nn.Module:
     """transformers rounds activations itself. Other checkpoints are decoded first, as it does not load them all."""
     config = transformers.AutoConfig.from_pretrained(folder)
     settings, options = getattr(config, "quantization_config", None), {"dtype": torch.float32}
-    if not settings or any(group.get("input_activations") for group in settings.get("config_groups", {}).values()):
+    groups = (settings or {}).get("config_groups", {}).values()
+    if not settings or any(group.get("input_activations") and group["targets"] != [NOTHING] for group in groups):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     else:
         tensors = {name: x for path in Path(folder).glob("*.safetensors") for name, x in load_file(path).items()}
