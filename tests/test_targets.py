@@ -95,9 +95,9 @@ def test_bits_go_where_they_matter_and_beat_one_type_of_that_size(own_llama, run
 
     edit_tensors(own_llama, change)
     uniform = run(own_llama, data=token_rows(16), dtype="float32")
-    sized = run(own_llama, data=token_rows(16), dtype="float32", target_bits=uniform.bits_per_weight)
+    sized = run(own_llama, data=token_rows(16), dtype="float32", target_bits=uniform.bits_per_weight, only="*layers*")
     types = types_of(sized)
-    assert [types[f"model.layers.{n}.mlp.down_proj"] for n in (0, 1)] == ["w2a16", "w8a16"]
+    assert [types[f"model.layers.{n}.mlp.down_proj"] for n in (0, 1)] == ["w3a16", "w5a16"]
     assert sized.size_bytes <= uniform.size_bytes + 100
     assert sized.verdict.kl < 0.9 * uniform.verdict.kl
     assert sized.engines["vLLM"] is None
@@ -166,7 +166,9 @@ def test_the_types_are_those_that_the_engine_loads(llama, moe, run):
     assert set(types_of(run(llama, engine="sglang", target_bits=5.5, no_eval=True)).values()) == {"w4a16", "w8a16"}
     result = run(moe, engine="vllm", target_bits=3.8, no_eval=True)
     assert result.engines["vLLM"] is None
-    assert {name.rpartition(".")[2] for name in types_of(result)} == {"qkv_proj", "o_proj", "experts"}
+    kinds = {name.rpartition(".")[2] for name in types_of(result)}
+    assert kinds == {"qkv_proj", "o_proj", "experts", "embed_tokens", "lm_head"}
+    assert "model.embed_tokens" not in types_of(run(llama, engine="transformers", target_bits=5, no_eval=True))
 
 
 def test_what_text_never_reaches_is_not_taken_to_be_harmless(own_llama, run, harms):
@@ -176,13 +178,19 @@ def test_what_text_never_reaches_is_not_taken_to_be_harmless(own_llama, run, har
     assert types["model.layers.0.mlp.gate_up_proj"] != "w2a16"
 
 
+def test_a_linear_with_faint_gradients_stays_near_the_others(own_llama, run):
+    edit_tensors(own_llama, lambda tensors: tensors["model.layers.0.mlp.down_proj.weight"].div_(1000))
+    assert types_of(run(own_llama, target_bits=6, no_eval=True))["model.layers.0.mlp.down_proj"] in ("w4a16", "w5a16")
+
+
 def test_the_least_size_that_a_refusal_names_can_be_reached(llama, run, tmp_path):
     with pytest.raises(OptionError, match="cannot be reached") as refusal:
         run(llama, tmp_path / "out", target_size="1KB")
     assert not (tmp_path / "out").exists()
     least = int(re.search(r"--target-size (\d+)B", str(refusal.value))[1])
     result = run(llama, target_size=least, no_eval=True)
-    assert set(types_of(result).values()) == {"w2a16"}
+    types = types_of(result)
+    assert (types.pop("model.embed_tokens"), types.pop("lm_head"), {*types.values()}) == ("w4a16", "w3a16", {"w2a16"})
     assert sum(map(len, weight_bytes(result.out).values())) <= least
 
 

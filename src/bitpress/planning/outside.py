@@ -17,7 +17,8 @@ from ..runtime.progress import Progress
 from .plan import FOR_ENGINE, ODD_SHAPE, SKIPPED, Plan
 from .recipe import GROUP_SIZES, Recipe
 
-EMBEDDING_BITS = (2, 4, 8)  # vLLM looks rows up in whole words
+LEAST_BITS = 3  # as these are symmetric
+EMBEDDING_BITS = (4, 8)  # vLLM looks rows up in whole words
 
 
 class _Unit(NamedTuple):
@@ -98,7 +99,7 @@ class Outside:
         method = "gptq" if usual.uses_gptq and part != EMBEDDINGS else "rtn"
         if not self._format.adds:
             return replace(usual, method=method)
-        bits = WIDTHS.get(usual.name, 8)
+        bits = max(WIDTHS.get(usual.name, 8), LEAST_BITS)
         bits = next(able for able in EMBEDDING_BITS if able >= bits) if part == EMBEDDINGS else bits
         most = (
             usual.grid.group_size if usual.name in WIDTHS and usual.grid.group_size in GROUP_SIZES else GROUP_SIZES[0]

@@ -20,6 +20,7 @@ from .allocation import Table, allocate, total, upgraded
 from .serving_room import room_for_weights
 
 CURVE_POINTS = 32
+LEAST_HARM = 1 / 8  # of the median unit's, weight for weight
 HEADER_SLACK = 16  # bytes for each tensor, by which its entry in a header may grow with its type
 
 Types = Mapping[str, str]
@@ -66,24 +67,32 @@ class Sizing:
 
     def choose(self, measured: Table) -> dict[str, Any]:
         """The choice as an output records it: the types, their predicted KL, and that of other sizes."""
-        sizes, harms = self._sizes, self._with_unreached(measured)
+        sizes, harms = self._sizes, self._trusted(measured)
         types, (least, most) = allocate(sizes, harms, self._room), self._span()
         rooms = (least + (most - least) * (step / CURVE_POINTS) ** 1.5 for step in range(CURVE_POINTS + 1))
         tried = [types, *(upgraded(sizes, harms, room) for room in rooms)]
         chosen, *curve = ([int(self._fixed + total(sizes, x)), float(f"{total(harms, x):.4g}")] for x in tried)
         return {"types": types, "size_bytes": chosen[0], "predicted_kl": chosen[1], "curve": curve}
 
-    def _with_unreached(self, measured: Table) -> Table:
-        """What text never reaches, such as attention to images, is taken to matter as much as the median unit."""
+    def _trusted(self, measured: Table) -> Table:
+        """What the rows never reach, such as a tower, is taken to matter as much as the median unit.
+
+        Gradients show only what small errors do, so no linear is believed to matter far less than that one.
+        """
         reached = {name: own for name, own in measured.items() if any(own.values())}
 
-        def typical(kind: str, otherwise: float) -> float:
-            return median([own[kind] / self._weights[x] for x, own in reached.items() if kind in own] or [otherwise])
+        @cache
+        def typical(kind: str) -> float | None:
+            harms = [own[kind] / self._weights[name] for name, own in reached.items() if kind in own]
+            return median(harms) if harms else None
 
-        return {
-            name: reached.get(name) or {kind: self._weights[name] * typical(kind, 1 / own[kind] ** 2) for kind in own}
-            for name, own in self._sizes.items()
-        }
+        def harm(name: str, kind: str) -> float:
+            if name not in reached:
+                return self._weights[name] * (typical(kind) or 1 / self._sizes[name][kind] ** 2)
+            least = LEAST_HARM * self._weights[name] * (typical(kind) or 0)
+            return max(reached[name][kind], least if self.units[name].linears else 0)
+
+        return {name: {kind: harm(name, kind) for kind in own} for name, own in self._sizes.items()}
 
     def _span(self) -> tuple[float, float]:
         least, most = (sum(pick(own.values()) for own in self._sizes.values()) for pick in (min, max))
@@ -128,7 +137,9 @@ def _units(plan: Plan, members: Mapping[str, list[str]], loads: Callable[[Types]
     units = {}
     for unit, names in members.items():
         scheme, inputs = contents.schemes[names[0]], contents.shapes[names[0]][1]
-        kinds = [kind for kind in candidates(format, inputs) if able(kind, roles[unit])]
         own = [linears[name] for name in names if name in linears]
-        units[unit] = Unit(own, {kind: with_type(format, scheme, kind, inputs) for kind in kinds})
+        typed = {kind: with_type(format, scheme, kind, inputs) for kind in candidates(format, inputs)}
+        # Errors that lean one way are cancelled only in the blocks. In the embeddings they ruin the model.
+        sound = {kind: one for kind, one in typed.items() if own or not one.grid.biased}
+        units[unit] = Unit(own, {kind: one for kind, one in sound.items() if able(kind, roles[unit])})
     return units
