@@ -9,9 +9,9 @@ import re
 import time
 from pathlib import Path
 
-from transformers import AutoTokenizer
 from auto_round import AutoRound, AutoScheme
 from auto_round.schemes import QuantizationScheme
+from transformers import AutoTokenizer
 
 
 def main() -> None:

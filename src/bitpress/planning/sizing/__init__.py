@@ -77,20 +77,21 @@ class Sizing:
     def _trusted(self, measured: Table) -> Table:
         """What the rows never reach, such as a tower, is taken to matter as much as the median unit.
 
-        Gradients show only what small errors do, so no linear is believed to matter far less than that one.
+        Gradients show only what small errors do, so no dense linear is believed to matter far less than that one. Nor
+        to matter less at all, on a grid whose errors lean one way.
         """
         reached = {name: own for name, own in measured.items() if any(own.values())}
 
         @cache
-        def typical(kind: str) -> float | None:
-            harms = [own[kind] / self._weights[name] for name, own in reached.items() if kind in own]
-            return median(harms) if harms else None
+        def typical(kind: str) -> float:
+            return median([own[kind] / self._weights[name] for name, own in reached.items() if kind in own] or [0])
 
         def harm(name: str, kind: str) -> float:
             if name not in reached:
                 return self._weights[name] * (typical(kind) or 1 / self._sizes[name][kind] ** 2)
-            least = LEAST_HARM * self._weights[name] * (typical(kind) or 0)
-            return max(reached[name][kind], least if self.units[name].linears else 0)
+            linears, schemes = self.units[name]
+            share = 0 if not linears or is_expert(name) else 1 if schemes[kind].grid.biased else LEAST_HARM
+            return max(reached[name][kind], share * self._weights[name] * typical(kind))
 
         return {name: {kind: harm(name, kind) for kind in own} for name, own in self._sizes.items()}
 
