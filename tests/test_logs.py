@@ -171,7 +171,7 @@ def test_a_table_may_hold_requests_and_responses(draw, tmp_path):
 def test_what_is_not_read_is_named(draw):
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:" + "A" * 500}}]}
     rows = [SHORT | {"meta": {"reply": "long text " * 30}}, SHORT | {"id": "x" * 500}, {"messages": [picture]}]
-    media, text = draw(rows).notes
+    text, media = draw(rows).notes
     assert media.startswith("1 of the 3 rows drawn from data have images")
     assert text.startswith("1 of the 3 rows drawn from data have long text that is not read, under reply.")
     assert "long text long" not in text

@@ -17,8 +17,8 @@ from bitpress.grids.floating import to_e4m3
 from bitpress.kernels import reference
 from bitpress.methods import gptq, rtn
 from bitpress.methods.observers import Statistics
+from bitpress.model import gradients
 from bitpress.pipeline import coupling
-from bitpress.pipeline.sequential import tuning
 from bitpress.runtime import devices
 
 CUDA = torch.device("cuda", 0)
@@ -127,7 +127,7 @@ def test_a_failed_backward_pass_is_reported(llama, run, monkeypatch):
 
 def test_backward_passes_are_deterministic_on_a_gpu(llama, run, monkeypatch):
     modes = []
-    for module in (coupling, tuning):
+    for module in (coupling, gradients):
         monkeypatch.setattr(module, "deterministic", lambda _: devices.deterministic(CUDA))
     for name in ("grad", "backward"):
         real = getattr(torch.autograd, name)
