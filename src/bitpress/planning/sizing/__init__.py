@@ -71,10 +71,8 @@ class Sizing:
         types, (least, most) = allocate(sizes, harms, self._room), self._span()
         rooms = (least + (most - least) * (step / CURVE_POINTS) ** 1.5 for step in range(CURVE_POINTS + 1))
         tried = [types, *(upgraded(sizes, harms, room) for room in rooms)]
-        likely = {
-            **harms,
-            **{name: own for name, own in measured.items() if any(own.values())},
-        }  # the least harm is no prediction
+        # The least harm makes the choice cautious, and is no prediction.
+        likely = {**harms, **{name: own for name, own in measured.items() if any(own.values())}}
         chosen, *curve = ([int(self._fixed + total(sizes, x)), float(f"{total(likely, x):.4g}")] for x in tried)
         return {"types": types, "size_bytes": chosen[0], "predicted_kl": chosen[1], "curve": curve}
 
