@@ -1,4 +1,4 @@
-"""Codebooks, and the fine-tuning of the best effort."""
+"""Codebooks, and the distillation of the best effort."""
 
 from itertools import pairwise
 
@@ -18,11 +18,14 @@ from tiny import (
     weight_bytes,
 )
 
+import bitpress
 from bitpress import OptionError
+from bitpress.checkpoint.journal import Journal
 from bitpress.grids import CodebookGrid, IntGrid
+from bitpress.methods import distillation
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.gptq import factorize, gptq
-from bitpress.pipeline.sequential import tuning
+from bitpress.pipeline.writer import OutputWriter
 
 CAUSAL = transformers.AutoModelForCausalLM
 GRID = CodebookGrid(8, 2, 8)
@@ -93,22 +96,50 @@ def test_transformers_runs_the_weights_that_were_computed(source, run, computed,
     )
 
 
-@pytest.mark.parametrize("scheme", sampled(["aqlm-2x6", "w2a16"], ["aqlm-2x6"]))
-def test_tuning_lowers_the_error_and_writes_the_norms(source, run, computed, monkeypatch, scheme):
-    def error():
-        out = run(source, scheme=scheme, effort="best", data=token_rows(512, 128)).out
-        model, norms = CAUSAL.from_pretrained(source), {n: x for n, x in read_tensors(out).items() if "norm" in n}
-        changed = sum(not torch.equal(x, model.get_parameter(name)) for name, x in norms.items() if ".0." in name)
-        model.load_state_dict(norms | {f"{name}.weight": weight for name, weight in computed.items()}, strict=False)
-        # After the first block, whose codes are the same with and without tuning.
-        unseen, both = token_rows(32, 128, seed=1), (model, CAUSAL.from_pretrained(source))
-        return relative_error(*(one(unseen, output_hidden_states=True).hidden_states[1] for one in both)), changed
+def test_the_gradient_of_distillation_is_that_of_its_loss():
+    torch.manual_seed(0)
+    source, student = 3 * torch.randn(2, 5, 300)
+    wanted = distillation.Prediction.of(source)
+    top = student.requires_grad_().softmax(1).gather(1, wanted.ids)
+    p, q = (torch.cat([x, 1 - x.sum(1, keepdim=True)], 1) for x in (wanted.chances, top))
+    (plain := (p * (p / q).log()).sum()).backward()
+    torch.testing.assert_close(wanted.divergence(student.detach()), (plain.detach(), student.grad))
+    assert wanted.divergence(source)[0].abs() < 1e-4
 
-    tuned, changed = error()
-    monkeypatch.setattr(tuning, "RATE", 1e3)  # every epoch is then worse on the held-out rows, and is thrown away
-    untuned, unchanged = error()
-    assert tuned < 0.995 * untuned  # a random model has little to tune
-    assert (changed, unchanged) == (2, 0)
+
+@pytest.mark.parametrize("scheme", sampled(["aqlm-2x6", "w2a16"], ["aqlm-2x6"]))
+def test_distillation_lowers_the_kl_or_is_thrown_away(source, run, monkeypatch, scheme):
+    def divergence(result):
+        unseen, both = token_rows(32, 64, seed=1), (bitpress.load(result.out), CAUSAL.from_pretrained(source))
+        found, wanted = (one.float()(unseen).logits.log_softmax(2) for one in both)
+        return (wanted.exp() * (wanted - found)).sum(2).mean()
+
+    options = {"scheme": scheme, "effort": "best", "data": token_rows(160, 64), "max_kl": 100}
+    distilled = run(source, **options)
+    monkeypatch.setattr(distillation, "WARM_UP", -30)  # the rate is then negative, and climbs the loss
+    plain = run(source, **options)
+    assert divergence(distilled) < 0.98 * divergence(plain)
+    assert distilled.verdict.kl < plain.verdict.kl
+    assert [any("not distilled" in note for note in one.notes) for one in (distilled, plain)] == [False, True]
+
+
+@pytest.mark.parametrize("stop", ["learning", "rewriting"])
+def test_a_run_that_stops_in_distillation_ends_with_the_same_bytes(source, run, tmp_path, monkeypatch, stop):
+    options = {"scheme": "w2a16", "effort": "best", "data": token_rows(48, 64), "max_kl": 100}
+    whole, put, rewritten = run(source, **options), OutputWriter.put, []
+    assert not any("not distilled" in note for note in whole.notes)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def put_five(writer, linear, weight):
+        rewritten.extend([linear] * writer.journal.tuned.exists())
+        (interrupt if len(rewritten) > 5 else put)(writer, linear, weight)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(*((Journal, "tuning", interrupt) if stop == "learning" else (OutputWriter, "put", put_five)))
+        bitpress.quantize(source, tmp_path / "stopped", **options)
+    assert weight_bytes(bitpress.quantize(source, tmp_path / "stopped", **options).out) == weight_bytes(whole.out)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from tiny import edit_tensors, read_tensors, save_model, token_rows, weight_bytes
+from tiny import edit_tensors, read_tensors, save_model, token_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -18,22 +18,20 @@ from bitpress.kernels import reference
 from bitpress.methods import gptq, rtn
 from bitpress.methods.observers import Statistics
 from bitpress.model import gradients
-from bitpress.pipeline import coupling
+from bitpress.pipeline import coupling, distillation
 from bitpress.runtime import devices
 
 CUDA = torch.device("cuda", 0)
 
 
-def test_fine_tuning_does_not_depend_on_the_batch_size(own_llama, run, squeeze, monkeypatch):
-    steps, step = [], torch.optim.Adam.step
-    monkeypatch.setattr(torch.optim.Adam, "step", lambda *given: steps.append(1) or step(*given))
-    options = {"scheme": "w2a16", "effort": "best", "data": token_rows(24, 256), "only": "*layers.0.*", "no_eval": True}
-    on_a_cpu = weight_bytes(run(own_llama, **options).out), len(steps)
-    steps.clear()
+def test_distillation_does_not_depend_on_the_batch_size(own_llama, run, squeeze, monkeypatch):
+    rates, adam = set(), distillation.adam
+    monkeypatch.setattr(distillation, "adam", lambda *given: rates.add(given[2:]) or adam(*given))
+    options = {"scheme": "w2a16", "effort": "best", "only": "*layers.0.*", "max_kl": 100}
     squeeze(batch_tokens=32768)
-    assert (weight_bytes(run(own_llama, **options).out), len(steps)) == on_a_cpu
-    assert steps
-    assert any("Fine-tuning is left out" in note for note in run(own_llama, **options | {"data": token_rows()}).notes)
+    run(own_llama, data=token_rows(7, 64), **options)
+    assert rates == {(step, 6) for step in range(6)}
+    assert any("takes two rows" in note for note in run(own_llama, data=token_rows(1, 64), **options).notes)
 
 
 def test_generating_fetches_no_kernels(llama, run, monkeypatch):

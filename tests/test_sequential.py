@@ -55,10 +55,7 @@ def test_the_first_linears_outputs_are_solved_with_their_couplings(kind, names, 
     assert not any(torch.equal(*(x[f"{one.name}.weight_packed"] for x in (coupled, plain))) for one in found)
 
 
-@pytest.mark.parametrize(("scheme", "streamed"), [("w4a16", [90, 60, 30]), ("w2a16", list(range(90, 20, -10)))])
-def test_every_token_counts_once_and_the_quantized_stream_reaches_every_layer(
-    scheme, streamed, llama, monkeypatch, run
-):
+def test_every_token_counts_once_and_the_quantized_stream_reaches_every_layer(llama, monkeypatch, run):
     counts, correct = [], stream._correct
 
     def counting(shared, measured):
@@ -69,5 +66,5 @@ def test_every_token_counts_once_and_the_quantized_stream_reaches_every_layer(
 
     monkeypatch.setattr(stream, "_correct", counting)
     rows = [[1, *row[: length - 1]] for row, length in zip(token_rows(7), range(30, 100, 10), strict=True)]
-    run(llama, scheme=scheme, effort="best", data=rows, no_eval=True)
-    assert counts == 2 * [(sum(streamed), sum(map(len, rows)), of_input) for of_input in (True, False)]
+    run(llama, effort="best", data=rows, no_eval=True)
+    assert counts == 2 * [(sum(map(len, rows)), sum(map(len, rows)), of_input) for of_input in (True, False)]

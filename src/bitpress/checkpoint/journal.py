@@ -1,9 +1,10 @@
-"""What an unfinished run has done, so that the same command can carry on. It holds figures and hashes, never data."""
+"""What an unfinished run has done, so that the same command can carry on. It holds no calibration data."""
 
 import json
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ Json = dict[str, Any]
 COPIES = -1  # the number for all that is copied before the first layer
 ENDS = -2  # and for the embeddings and the head, where they are quantized after the last
 TOWERS = -3
+DISTILLED = -4
 
 
 class Journal:
@@ -24,6 +26,8 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._job = folder, folder / "job.json"
+        self.tuned = folder / "tuned"
+        """A folder of what distillation has learned, if it has finished."""
 
     def job(self) -> Json | None:
         """What the run is making, if it has finished a layer."""
@@ -43,6 +47,17 @@ class Journal:
     def record(self, layer: int, values: Json, part: int, parts: int) -> None:
         """Call it only once the layer's tensors are safely on disk."""
         _write(self._folder / f"layer.{layer}.{parts}.{part}.json", values)
+
+    @contextmanager
+    def tuning(self) -> Iterator[Path]:
+        """Yields an empty folder, which then becomes `tuned`."""
+        shutil.rmtree(draft := self.tuned.with_suffix(".draft"), ignore_errors=True)
+        draft.mkdir()
+        yield draft
+        for path in draft.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        draft.replace(self.tuned)
 
     def layers(self) -> set[int]:
         return {layer for layer, _ in self._complete()}

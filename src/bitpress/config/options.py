@@ -150,7 +150,7 @@ class Options:
     effort: Literal["fast", "balanced", "best"] = _option(
         "balanced",
         "Scheme",
-        "fast calibrates on fewer tokens; best also aims at the source's outputs, and fine-tunes at 2 bits.",
+        "fast calibrates on fewer tokens; best also aims at the source's outputs, and distils at 2 bits.",
     )
     skip: Sequence[str] = _option(
         (), "Scheme", "Leave the linears that match as they are. Repeatable.", metavar="GLOB", flag_type=list[str]

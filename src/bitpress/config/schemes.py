@@ -47,7 +47,7 @@ class Scheme:
 
     @property
     def tunable(self) -> bool:
-        """Whether fine-tuning pays."""
+        """Whether distillation pays."""
         if isinstance(self.grid, BlockGrid):  # whose scales and offsets are not free to move
             return False
         return self.method == "aqlm" or (self.uses_gptq and self.grid.levels.bits == 2)

@@ -12,7 +12,7 @@ from ..checkpoint.source import Source
 from ..config.options import Options
 from ..errors import BitpressError, listing
 from ..formats.reader import QuantizedCheckpoint, QuantizedTensors
-from ..grids import WHOLE, Fp8Grid
+from ..grids import WHOLE, Fp8Grid, Quantized
 from ..model.cache import Update, caching_with, find_attention
 from ..model.config_only import ConfigOnlySource
 from ..model.ends import parts_of
@@ -22,14 +22,22 @@ from ..model.linears import Linear, find_linears
 from ..model.rounding import Rounding
 from ..runtime.devices import CPU, for_packing, moved
 
+Adjust = Callable[[Linear, Quantized], Quantized]
+"""Changes a weight before it is decoded."""
+
 
 class Decoded:
     """`store` holds the tensors, under any names that transformers would take. `linears` are those of `lazy`."""
 
     def __init__(
-        self, lazy: LazyModel, linears: Sequence[Linear], store: QuantizedTensors | Source, device: torch.device
+        self,
+        lazy: LazyModel,
+        linears: Sequence[Linear],
+        store: QuantizedTensors | Source,
+        device: torch.device,
+        adjust: Adjust = lambda _, weight: weight,
     ) -> None:
-        self.lazy, self._store, self._device = lazy, store, device
+        self.lazy, self._store, self._device, self._adjust = lazy, store, device, adjust
         self._quantized = store if isinstance(store, QuantizedTensors) else None
         self._packed = self._quantized.linears if self._quantized else {}
         offered = [
@@ -136,7 +144,7 @@ class Decoded:
                 own = {part: x if x.dtype == torch.int64 else moved(x, place) for part, x in parts.pop(name).items()}
                 scheme, found = self._quantized.decode(name, own)
                 self.least_bits = min(self.least_bits, scheme.bits)
-                weight, grid = found.effective(), scheme.activations
+                weight, grid = self._adjust(linear, found).effective(), scheme.activations
                 alter = Rounding(grid, found.input_scale, found.input_factor) if grid else None
             else:
                 (weight,), alter = self.read([f"{linear.name}.weight"]).values(), None

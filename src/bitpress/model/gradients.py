@@ -19,6 +19,13 @@ from .lazy import LazyModel
 from .linears import Linear
 from .offload import ActivationOffload
 
+BACKWARD_SHARE = 4  # a batch is so many times smaller than the calibration's, as it keeps what its gradient needs
+
+
+class NoGradients(BitpressError):
+    def __init__(self, why: str) -> None:
+        super().__init__(f"This model gives no gradients ({why}).")
+
 
 class Product(NamedTuple):
     """A product's input and the gradient at its output, both `[token, width]`."""
@@ -32,8 +39,7 @@ class Product(NamedTuple):
 class Backward:
     """Call `forward` for each block, then `through_head`, `backward` for each block in reverse, and `at_embeddings`.
 
-    The loss is the sum over tokens, for labels drawn from the model itself. What a block hands to later ones beside
-    its hidden states passes no gradient.
+    What a block hands to later ones beside its hidden states passes no gradient.
     """
 
     def __init__(self, lazy: LazyModel, device: torch.device) -> None:
@@ -62,7 +68,7 @@ class Backward:
         for forward in waiting_at(index, self._forwards):
             assert forward.call is not None
             if not forward.call.args:
-                raise _no_gradients("its layers are not given their hidden states first")
+                raise NoGradients("its layers are not given their hidden states first")
             given, *others = forward.call.args
             self._firsts.setdefault(forward, given)
             kept[forward] = replace(forward.call, args=tuple(others)), self._keep(given.detach())
@@ -72,9 +78,9 @@ class Backward:
             with torch.enable_grad():
                 forward.resume(output)
 
-    def through_head(self, seed: int) -> Iterator[Product]:
-        lazy, seeded = self._lazy, torch.Generator().manual_seed(seed)
-        step = tokens_to_score(self._device, lazy.vocabulary)
+    def through_head(self, slope: Callable[[Tensor], Tensor]) -> Iterator[Product]:
+        """`slope` gives the gradient of the loss in the logits, for each of the pieces that `Head.logits` makes."""
+        lazy, step = self._lazy, tokens_to_score(self._device, self._lazy.vocabulary)
         with Head(lazy, lazy.source.read, self._device) as head:
             for forward in self._forwards:
                 with torch.enable_grad():
@@ -84,7 +90,7 @@ class Backward:
                     with torch.enable_grad():
                         product = head.product(rows.requires_grad_())
                         logits = finish(product.clone()).reshape(len(rows), -1)
-                    of_rows, of_product = _gradients(logits, [rows, product], _surprise(logits, seeded))
+                    of_rows, of_product = _gradients(logits, [rows, product], slope(logits.detach()))
                     found.append(of_rows)
                     yield Product("", rows.detach(), of_product[0])
                 (self._latest[forward],) = _gradients(states, [self._latest[forward]], torch.cat(found))
@@ -136,8 +142,8 @@ class _Recorder(MatmulInterceptor):
         return output.clone()  # which the model may overwrite
 
 
-def _surprise(logits: Tensor, seeded: torch.Generator) -> Tensor:
-    """The gradient of the loss in the logits. The lots are drawn on the CPU, so that all devices get the same."""
+def surprise(seeded: torch.Generator, logits: Tensor) -> Tensor:
+    """The slope for labels drawn from the model itself. The lots come from the CPU, so all devices get the same."""
     chances = logits.softmax(1, dtype=torch.float32)
     lots = torch.rand(len(chances), 1, generator=seeded).to(chances.device)
     labels = torch.searchsorted(chances.cumsum(1), lots).clamp_max(chances.shape[1] - 1)
@@ -145,22 +151,16 @@ def _surprise(logits: Tensor, seeded: torch.Generator) -> Tensor:
 
 
 @contextmanager
-def differentiating(device: torch.device, refusal: Callable[[str], BitpressError]) -> Iterator[None]:
+def differentiating(device: torch.device) -> Iterator[None]:
     try:
         with deterministic(device):
             yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # some models' code is written for inference alone
-        raise refusal(gist(error)) from error
+        raise NoGradients(gist(error)) from error
 
 
 def _gradients(outputs: Any, inputs: Sequence[Tensor], at_outputs: Any) -> tuple[Tensor, ...]:
-    with differentiating(inputs[0].device, _no_gradients):
+    with differentiating(inputs[0].device):
         return torch.autograd.grad(outputs, inputs, at_outputs, materialize_grads=True)
-
-
-def _no_gradients(why: str) -> BitpressError:
-    return BitpressError(
-        f"A target needs gradients, and this model gives none ({why}). Choose a --scheme or a --recipe instead."
-    )

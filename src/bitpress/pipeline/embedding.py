@@ -22,7 +22,7 @@ def embed(
     rows, ranks, size = [row.ids for row in job.calibration.rows], job.ranks, job.budget.batch_tokens
     own, sinks = ranks.rows(rows), [[token] for token in job.calibration.sink_tokens(job.lazy)]
     in_batches = job.lazy.in_batches
-    batches = stream.in_batches(own) if stream else in_coupling_batches(in_batches, own, size)
+    batches = in_coupling_batches(in_batches, own, size)
     batches += in_batches(sinks[ranks.rank :: min(ranks.size, len(rows))], size) if own else []
     traced = stream or any(plan.folds for plan in job.schedule.plans)
     probes = in_batches([(max(rows, key=len) * PROBE_TOKENS)[:PROBE_TOKENS]], size) if traced else []
@@ -33,7 +33,7 @@ def embed(
     job.progress.phase("Embedding the calibration data", len(batches))
     forwards = start(batches)
     if stream:
-        stream.start(forwards, start)
+        stream.start(forwards, start([batch for batch in batches if batch.ids.shape[1] > 1]))
     return forwards, start(probes)
 
 

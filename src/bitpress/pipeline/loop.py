@@ -1,13 +1,12 @@
 """The one loop over a model. `quantize`, `eval` and `check` all take it, and differ in their schedules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import accumulate
 
 import torch
-from torch import Tensor
 
-from ..checkpoint.journal import ENDS
+from ..checkpoint.journal import DISTILLED, ENDS
 from ..checkpoint.source import read_ahead
 from ..distributed.shard import BlockShard
 from ..evaluation.comparison import Comparison, Scores
@@ -24,6 +23,7 @@ from ..transforms.tracer import Trace, Tracer
 from .collect import collect_hessians, parts_of, run_through
 from .coupling import measure_couplings
 from .datafree import round_to_nearest, write_outside_blocks
+from .distillation import distil
 from .embedding import embed, without_sinks
 from .ends import write_ends
 from .job import Job
@@ -47,12 +47,15 @@ def write_tensors(job: Job, writers: Sequence[OutputWriter]) -> None:
                 writer.verdict = verdict
     except Unscorable as error:  # every tensor is written by now, so it is no reason to lose the run
         job.progress.warn(f"There is no verdict. {error}")
+    for writer in (writer for writer in own if DISTILLED in writer.pending):
+        distil(job, writer)
 
 
 def _saved_model(job: Job, writer: OutputWriter) -> Decoded:
     """One whose embeddings, head or towers are quantized cannot share the source's."""
     if not job.schedule.judges:
         return Decoded(job.lazy, list(writer.plan.schemes), writer.saved, job.device)
+    writer.flush()
     job.ranks.barrier()  # the first has written those
     lazy = open_model(job.lazy.source, writer.plan.options, job.device, untied=writer.plan.unties)
     return Decoded.of(lazy, writer.saved, job.device)
@@ -145,13 +148,12 @@ def quantize_block(
     per_weight = (seconds.smooth + seconds.solve) / (sum(x.count for p in plans for x in p.blocks[shard.index]) or 1)
     solvers = {one: Solver(job, shard, one.plan, Smoothing(shard, one.plan, trace), per_weight) for one in writers}
     caches = {x.module: CacheObserver() for one in writers for x in one.plan.attentions if x.block == shard.index}
-    tuned: Mapping[str, Tensor] = {}
 
     step("gathering")
     couplings = measure_couplings(job, shard, batches)
     with caching_with(job.lazy.model, caches):
         if stream:  # the best effort takes these steps in an order of its own
-            tuned = stream.quantize_block(shard, batches, trace, solvers[writers[0]], couplings, seconds)
+            stream.quantize_block(shard, batches, trace, solvers[writers[0]], couplings, seconds)
         for part, last, share in () if stream else parts_of(job, shard, batches):
             step("gathering")
             # One run of the block gives the Hessians and its outputs, so the last run also advances the batches.
@@ -169,4 +171,4 @@ def quantize_block(
                 factors.clear()
     step("writing")
     for writer, solver in solvers.items():
-        finish_block(job, shard, writer, solver, tuned, caches)
+        finish_block(job, shard, writer, solver, caches)

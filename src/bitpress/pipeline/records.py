@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
 
 from ..checkpoint import rescaling
 from ..distributed.shard import BlockShard
@@ -35,18 +34,13 @@ def record_inputs(job: Job, writer: OutputWriter, smoothing: Smoothing, inputs: 
 
 
 def finish_block(
-    job: Job,
-    shard: BlockShard,
-    writer: OutputWriter,
-    solver: Solver,
-    tuned: Mapping[str, Tensor],
-    caches: Mapping[str, CacheObserver],
+    job: Job, shard: BlockShard, writer: OutputWriter, solver: Solver, caches: Mapping[str, CacheObserver]
 ) -> None:
-    """Write the rest of the block, and enter it in the journal. `tuned` are source tensors that have new values."""
+    """Write the rest of the block, and enter it in the journal."""
     smoothing, plan, record = solver.smoothing, writer.plan, writer.record
     amax = job.ranks.gather_by_key({module: observer.amax for module, observer in caches.items()}, job.device)
     if job.ranks.is_main:
-        changed = {**smoothing.carried_over(), **tuned}
+        changed = smoothing.carried_over()
         unchanged = [name for name in job.lazy.sources(shard.index) if name in plan.held_back and name not in changed]
         writer.copy(job.lazy.source.read(unchanged) | changed)
         for attention in (attention for attention in plan.attentions if attention.block == shard.index):

@@ -1,6 +1,7 @@
 """The pass before a run with a target: what each unit would add to the KL, in each of its types."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ..methods.observers import InputObserver, Needs
 from ..methods.sensitivity import drawn_rows, error_costs, row_harm, weighted
 from ..model.batch import show_images
 from ..model.ends import ends_of, untied_head
-from ..model.gradients import Backward, Product
+from ..model.gradients import BACKWARD_SHARE, Backward, NoGradients, Product, surprise
 from ..model.interception import MatmulInterceptor
 from ..model.linears import Linear
 from ..model.siblings import in_any_expert, matrix_name
@@ -28,7 +29,6 @@ from .job import Job
 Harms = dict[str, dict[str, float]]
 """By unit and type."""
 
-BACKWARD_SHARE = 4  # a batch is so many times smaller than the calibration's, as it keeps what its gradient needs
 BACKWARD_WORK, HEAD_WORK = 6, 1  # in times the forward pass
 
 
@@ -41,10 +41,13 @@ def measure_harms(job: Job, units: Mapping[str, Unit], journal: Journal, record:
         journal.start(about)
     done = ranks.broadcast(journal.layers() if ranks.is_main else set())
     if ENDS not in done:
-        for stage, harms in _Pass(job, units, done).stages():
-            found = _summed(ranks.all_gather(harms))
-            if ranks.is_main and stage not in done:
-                journal.record(stage, found, 0, 1)
+        try:
+            for stage, harms in _Pass(job, units, done).stages():
+                found = _summed(ranks.all_gather(harms))
+                if ranks.is_main and stage not in done:
+                    journal.record(stage, found, 0, 1)
+        except NoGradients as error:
+            raise BitpressError(f"{error} A target needs them, so choose a --scheme or a --recipe.") from error
     return ranks.broadcast(_summed(journal.records()) if ranks.is_main else {})
 
 
@@ -159,7 +162,7 @@ class _Pass:
         name = own if (own := untied_head(self._lazy)) in self._units else name
         wanted = name in self._units and len(self._blocks) not in self._done
         matrix = _Matrix(job, width, {"": (1, outputs)})
-        for product in self._backward.through_head(job.ranks.rank):
+        for product in self._backward.through_head(partial(surprise, torch.Generator().manual_seed(job.ranks.rank))):
             if wanted:
                 matrix.add(product)
             job.advance(0)

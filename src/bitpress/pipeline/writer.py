@@ -49,7 +49,7 @@ class OutputWriter:
         self, plan: Plan, container: Container, journal: Journal, device: torch.device, ranks: Ranks, dump: Dump | None
     ) -> None:
         self.plan, self.dump, self.record = plan, dump, Record()
-        self._container, self._journal = container, journal
+        self._container, self.journal = container, journal
         self.pending = plan.stages - ranks.broadcast(journal.layers())
         """What no earlier run has finished."""
         self.resumed = len(plan.layers - self.pending)
@@ -96,6 +96,14 @@ class OutputWriter:
             plan.format.reconcile(list(self._siblings.pop(matrix).values()))
             self.write({f"{one.name}.{part}": x for one, parts in siblings.items() for part, x in parts.items()})
 
+    def revise(self, weights: Iterable[tuple[Linear, Quantized]]) -> None:
+        """Replaces weights that are on disk, and that their layers' records have counted."""
+        counted = self.record.tensors
+        self._container.reopen()
+        self.put_all(weights, lambda _: True)
+        self.flush()
+        self.record.tensors = counted
+
     def copy(self, tensors: Mapping[str, Tensor]) -> None:
         """`tensors` have the source's names."""
         self.write({self.plan.copies[name]: tensor for name, tensor in tensors.items()})
@@ -127,7 +135,7 @@ class OutputWriter:
         def note_down() -> None:
             written.result()
             self._container.sync()
-            self._journal.record(layer, vars(record), part, parts)
+            self.journal.record(layer, vars(record), part, parts)
 
         self._committing.append(self._syncing.submit(note_down))
 
@@ -139,7 +147,7 @@ class OutputWriter:
     def whole_record(self) -> Record:
         """The records of all layers as one, once the last is on disk."""
         whole = Record()
-        for values in self._journal.records():
+        for values in self.journal.records():
             whole.tensors += values.pop("tensors")
             whole.warnings += values.pop("warnings")
             for key, by_name in values.items():

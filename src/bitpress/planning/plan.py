@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..checkpoint import Container, Spec
-from ..checkpoint.journal import COPIES, ENDS, TOWERS
+from ..checkpoint.journal import COPIES, DISTILLED, ENDS, TOWERS
 from ..config.options import HEAD, Options, parse_size
 from ..config.schemes import Scheme
 from ..formats import Contents, Format
@@ -135,8 +135,12 @@ class Plan:
 
     @cached_property
     def held_back(self) -> set[str]:
-        """Those of the `copies` that smoothing or tuning may change, which are therefore written with their block."""
-        changing = {scheme for scheme in set(self.schemes.values()) if self.format.folds(scheme) or scheme.tunable}
+        """Those of the `copies` that smoothing may change, which are therefore written with their block.
+
+        The first release held back the norms that it tuned, and an unfinished run of it still lacks them.
+        """
+        schemes, first = set(self.schemes.values()), self.recipe.first_release
+        changing = {scheme for scheme in schemes if self.format.folds(scheme) or (first and scheme.tunable)}
         blocks = {linear.block for linear, scheme in self.schemes.items() if scheme in changing}
         own = (name for index in blocks for name in self.lazy.parameters(index) if name not in self.lazy.tied)
         return {self.lazy.origins[name][0].name for name in own} & self.copies.keys()
@@ -163,7 +167,8 @@ class Plan:
     @property
     def stages(self) -> set[int]:
         """All that enters the journal."""
-        return {COPIES, *self.layers, *[ENDS] * bool(self.ends), *[TOWERS] * bool(self.towers)}
+        others = {ENDS: self.ends, TOWERS: self.towers, DISTILLED: self.distilled}
+        return {COPIES, *self.layers, *(stage for stage, matrices in others.items() if matrices)}
 
     @property
     def solves_head(self) -> bool:
@@ -203,6 +208,14 @@ class Plan:
     def sequential(self) -> bool:
         """Whether it takes the best effort."""
         return self.options.effort == "best" and any(scheme.compensates_errors for scheme in self.schemes.values())
+
+    @cached_property
+    def distilled(self) -> set[Linear]:
+        """The linears whose scales and codebooks are tuned at the end. Experts see too few tokens for that."""
+        if not self.sequential or self.lazy.head is None or self.only_blocks:
+            return set()
+        able = {x for x, scheme in self.schemes.items() if scheme.tunable and not (x.is_expert or x.rearranged)}
+        return {linear for siblings in self.siblings.values() if able.issuperset(siblings) for linear in siblings}
 
     def couples(self, linear: Linear) -> bool:
         """Whether its outputs are solved together if their coupling can be measured, which takes longer."""

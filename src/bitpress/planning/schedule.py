@@ -18,7 +18,7 @@ from ..model.lazy import LazyModel
 from ..model.linears import Linear, Slot
 from .plan import Plan
 
-QUANTIZED_SHARE = 1 / 3  # all rows would give 6% less KL, in 1.6 times the time
+HELD_OUT, MOST_STEPS, EPOCHS = 16, 64, 1  # distillation tests itself on one row in so many; its steps in an epoch
 HEADS_AT_ONCE = 2**28  # weights, in the heads of outputs that are judged in one pass
 
 Part = dict[Slot, list[Linear]]
@@ -48,7 +48,7 @@ class Schedule:
     """How many models the held-out rows go through, the source among them."""
     scores_head: bool = True
     judges: Sequence[Plan] = ()
-    """The outputs of an earlier pass, whose embeddings were not written in time to be judged in it."""
+    """The outputs of an earlier pass, which were not finished in time to be judged in it."""
 
     @property
     def calibrates(self) -> bool:
@@ -68,24 +68,24 @@ class Schedule:
     def solves_head(self) -> bool:
         return any(plan.solves_head for plan in self.plans)
 
-    @cached_property
-    def tunes(self) -> bool:
-        return self.sequential and any(scheme.tunable for scheme in self.plans[0].schemes.values())
-
     @property
-    def quantized_share(self) -> float:
-        """The share of the rows that do so."""
-        return 1 if self.tunes else QUANTIZED_SHARE * self.sequential
+    def distils(self) -> bool:
+        return any(plan.distilled for plan in self.plans)
 
     @property
     def needs(self) -> Needs:
         return Needs(*map(any, zip(*(plan.needs for plan in self.plans), strict=True)))
 
     @property
+    def exact(self) -> bool:
+        """The best effort aims at the source's outputs, and 1% of error in those matters, except at 2 bits."""
+        return self.sequential and not self.distils
+
+    @property
     def integers(self) -> Integers:
-        """What the calibration rows are multiplied in. The best effort aims at the outputs, so it needs them exact."""
+        """What the calibration rows are multiplied in."""
         free = all(plan.options.dtype == "auto" for plan in self.plans)
-        return fastest_integers(self.device, rough=not self.sequential) if free else None
+        return fastest_integers(self.device, rough=not self.exact) if free else None
 
     @cached_property
     def layers(self) -> set[int]:
@@ -133,18 +133,24 @@ def schedule(
 ) -> list[Schedule]:
     """Outputs share one pass, except those that need no data, and those that run a quantized model of their own.
 
-    Those with quantized embeddings or towers are judged in further passes.
+    Those that are distilled, or have quantized embeddings or towers, are judged in further passes.
     """
     calibrated = [plan for plan in plans if plan.recipe.needs_data]
     passes = [[plan for plan in calibrated if not plan.sequential], *([plan] for plan in calibrated if plan.sequential)]
     found = [Schedule(lazy, [plan], device, ranks) for plan in plans if plan not in calibrated]
     for own in filter(None, passes):
-        later = judged and any(plan.ends or plan.towers for plan in own)
+        later = judged and any(plan.ends or plan.towers or plan.distilled for plan in own)
         found.append(Schedule(lazy, own, device, ranks, (1 + len(own)) * (judged and not later)))
         together = max(HEADS_AT_ONCE // lazy.model.get_input_embeddings().weight.numel(), 1)
         for some in (own[start : start + together] for start in range(0, len(own) * later, together)):
             found.append(Schedule(lazy, [], device, ranks, 1 + len(some), judges=some))
     return found
+
+
+def distilling_steps(rows: int, ranks: int) -> tuple[int, int]:
+    """The steps of one epoch, and of all. More rows make a step larger, as each has to read the whole model twice."""
+    count = min(-(-rows // ranks), MOST_STEPS)
+    return count, count * EPOCHS
 
 
 def _expert(linear: Linear) -> int:

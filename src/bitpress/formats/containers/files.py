@@ -31,6 +31,10 @@ class Files:
             self._store(name, tensor.cpu())
             self._written.add(name)
 
+    def reopen(self) -> None:
+        """Lets every tensor be written once more."""
+        self._written.clear()
+
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         return {name: self._fetch(name) for name in names}
 

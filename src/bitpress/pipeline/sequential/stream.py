@@ -1,4 +1,4 @@
-"""The quantized stream: a share of the calibration rows, on their way through the blocks as those were saved."""
+"""The quantized stream: the calibration rows, on their way through the blocks as those were saved."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,45 +7,30 @@ from torch import Tensor
 
 from ...distributed.shard import BlockShard
 from ...evaluation.decoded import Decoded
-from ...grids import Quantized
-from ...model.batch import Batch
 from ...model.forward import Forward, advance, hidden_states, waiting_at
 from ...model.inputs import SharedInput
 from ...model.linears import Linear, Slot
 from ...planning.costs.timing import Seconds
-from ...runtime.progress import by_share
 from ...transforms.tracer import Trace
 from ..collect import collect_hessians, parts_of
-from ..coupling import in_coupling_batches
 from ..job import Job
 from ..records import record_inputs
 from ..solve import Solver
 from ..writer import OutputWriter
 from .errors import Measured, QuantizedBlock
 from .linears import find_corrected
-from .tuning import TUNING_TOKENS, Tuning, tunable_norms
 
 
 class QuantizedStream:
     def __init__(self, job: Job, writer: OutputWriter) -> None:
         self._job, self._schedule, self._writer = job, job.schedule, writer
         self._saved = Decoded(job.lazy, list(writer.plan.schemes), writer.saved, job.device)
-        self._batches: list[Batch] = []
         self._pairs: dict[Forward, Forward] = {}
         """From a batch of the source to the same rows in this stream."""
 
-    def in_batches(self, rows: list[list[int]]) -> list[Batch]:
-        """All the rows, with an evenly spread share of them first, which this stream takes. It takes no sink rows."""
-        step, size = round(1 / self._schedule.quantized_share), self._job.budget.batch_tokens
-        # Fine-tuning takes a step for each batch, so its batches are as small on a GPU as on a CPU.
-        size = min(size, TUNING_TOKENS) if self._schedule.tunes else size
-        taken = [place % step == 0 and len(row) > 1 for place, row in enumerate(rows)]
-        own, others = ([row for row, flag in zip(rows, taken, strict=True) if flag == kind] for kind in (True, False))
-        self._batches = in_coupling_batches(self._job.lazy.in_batches, own, size)
-        return self._batches + in_coupling_batches(self._job.lazy.in_batches, others, size)
-
-    def start(self, sources: list[Forward], start: Callable[[list[Batch]], list[Forward]]) -> None:
-        self._pairs = dict(zip(sources, start(self._batches), strict=False))
+    def start(self, sources: list[Forward], own: list[Forward]) -> None:
+        """`own` are the same batches as the `sources`, but for the sink rows."""
+        self._pairs = dict(zip((source for source in sources if source.length > 1), own, strict=True))
 
     def advance(self, shard: BlockShard) -> None:
         self._job.progress.step("gathering")
@@ -61,16 +46,15 @@ class QuantizedStream:
         solver: Solver,
         couplings: Mapping[Linear, Tensor],
         seconds: Seconds,
-    ) -> dict[str, Tensor]:
-        """As the loop does, but with the residual linear solved last. Returns the source tensors that were tuned."""
+    ) -> None:
+        """As the loop does, but with the residual linear solved last."""
         job, schedule, writer, smoothing = self._job, self._schedule, self._writer, solver.smoothing
         first, residual, gains = find_corrected(writer.plan, shard.index, trace.probe)
         pairs = {source: own for source, own in self._pairs.items() if waiting_at(shard.index, [own])}
         block, corrected = QuantizedBlock(schedule, shard, pairs), {x.slot for x in (first, residual) if x}
         running = seconds.run + seconds.gather
-        of_source = running / (1 + 2 * schedule.quantized_share)
+        of_source = running / 3  # the quantized stream runs twice
         outputs: dict[Forward, Callable[[], Tensor]] = {}
-        solved: dict[Linear, Quantized] = {}
 
         def counts(slot: Slot, batch: Forward | None) -> bool:
             """A corrected linear takes these rows from the quantized stream instead."""
@@ -83,8 +67,9 @@ class QuantizedStream:
         def solve(inputs: list[SharedInput]) -> None:
             job.progress.step("solving")
             record_inputs(job, writer, smoothing, inputs)
-            for linear, solved[linear] in solver.solve(inputs, couplings, last=True):
-                block.adopt(linear, smoothing.undo(linear, solved[linear].dequantize()))
+            for linear, weight in solver.solve(inputs, couplings, last=True):
+                block.adopt(linear, smoothing.undo(linear, weight.dequantize()))
+                writer.put_all([(linear, weight)], shard.writes)
             job.progress.step("gathering")
 
         measured = {first.slot: block.input_error(first)} if first else {}
@@ -100,18 +85,6 @@ class QuantizedStream:
         if residual and gains is not None:
             _correct(held_back[0], block.output_error(residual, gains, outputs, job.reporter(running - of_source)))
             solve(held_back)
-
-        tuned = {}
-        if schedule.tunes:
-            job.progress.step("tuning")
-            norms = tunable_norms(writer.plan, shard.index)
-            tuning = Tuning(job.lazy.model, shard.block, solved, smoothing.undo, list(norms))
-            examples = [(own.call, outputs[source]) for source, own in pairs.items() if own.call]
-            if not tuning.run(examples, job.ranks, by_share(job.advance, seconds.tune)):
-                job.progress.warn("Fine-tuning is left out, as the calibration data fills only one batch. Give more.")
-            solved, tuned = tuning.weights(), {norms[name]: values for name, values in tuning.norms().items()}
-        writer.put_all(solved.items(), shard.writes)
-        return tuned
 
 
 def _correct(shared: SharedInput, measured: Measured) -> None:

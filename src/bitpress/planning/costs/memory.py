@@ -118,7 +118,7 @@ def budget_for(passes: Sequence[Workload], caps: Caps, device: torch.device, fir
 
 def _hidden_bytes(work: Workload, batch: int) -> int:
     """One hidden state for every batch that waits."""
-    tokens = round(work.rows.padded(batch) * (1 + work.schedule.quantized_share)) + work.sink_rows.tokens
+    tokens = round(work.rows.padded(batch) * (1 + work.schedule.sequential)) + work.sink_rows.tokens
     return (tokens + work.held.padded(batch) * work.schedule.judged_models) * work.hidden * work.working
 
 
@@ -160,10 +160,13 @@ def _working_set(work: Workload, budget: Budget, device: torch.device, alone: bo
     converting += work.vocabulary * work.hidden * (DECODER_BYTES + work.working) * bool(schedule.judges)
     heads = loaded * (1 if schedule.plans else schedule.judged_models)  # other tools' checkpoints bring their own
     scoring = heads + max(converting, 20 * max(logits_at_once(device), 64 * work.vocabulary) * bool(work.held.tokens))
-    streams = [(work.rows, 1 + schedule.quantized_share), (work.held, schedule.judged_models)]
+    streams = [(work.rows, 1 + schedule.sequential), (work.held, schedule.judged_models)]
     blocks = max(_block(work, layer, budget, device) for layer in set(work.layers))
     if any(plan.sizing for plan in schedule.plans):
         blocks = max(blocks, *(_measuring(work, layer, budget) for layer in set(work.layers)))
+    if schedule.distils:
+        blocks = max(blocks, *(_distilling(work, layer, budget) for layer in set(work.layers)))
+    if schedule.distils or any(plan.sizing for plan in schedule.plans):
         scoring = max(scoring, loaded + work.vocabulary * work.hidden * work.stored + 24 * logits_at_once(device))
     blocks += sum(_masks(work, rows) * count for rows, count in streams)
     blocks = max(blocks, loaded + _tower(work, budget)) if work.tower.weights else blocks
@@ -191,7 +194,7 @@ def _block(work: Workload, layer: Layer, budget: Budget, device: torch.device) -
     if work.schedule.shares_factors and not budget.level:  # one for groups of 16, and one for groups of 32
         statistics += 2 * sum(4 * m.inputs**2 for m in solved if m.copies == 1)
     if work.schedule.sequential:
-        statistics += layer.weights * (work.working + (24 if work.schedule.tunes else 1))
+        statistics += layer.weights * (work.working + 1)
 
     running = _running(work, layer, budget.batch_tokens) * (1 + work.schedule.sequential)  # gradients take as much
     running += layer.weights * (device == CPU) * (1 + cpu_has_fast_int16())  # the weights in integers
@@ -207,6 +210,12 @@ def _measuring(work: Workload, layer: Layer, budget: Budget) -> float:
     weights = (layer.weights + layer.elsewhere) * (work.working + work.stored * layer.converted)
     hessians = sum(observer_bytes(matrix.inputs, work.rows.tokens, work.working) for matrix in layer.matrices)
     return weights + hessians + _running(work, layer, budget.batch_tokens)
+
+
+def _distilling(work: Workload, layer: Layer, budget: Budget) -> float:
+    """A block with its codes and its weights in integers, and one matrix with its gradient and what that needs."""
+    largest = max((matrix.size for matrix in layer.matrices), default=0)
+    return layer.weights * (work.working + 5) + 2 * DECODER_BYTES * largest + _running(work, layer, budget.batch_tokens)
 
 
 def _running(work: Workload, layer: Layer, batch: int) -> float:

@@ -15,7 +15,7 @@ from ...grids import CodebookGrid
 from ...kernels.cpu_codebooks import has_table
 from ...model.experts import ROUTED_AT_ONCE
 from ...runtime.devices import sweep_inputs
-from ..schedule import Step
+from ..schedule import HELD_OUT, Step, distilling_steps
 from .memory import Budget
 from .rates import DISK, LINK, RANKS_PER_MACHINE, Rates
 from .workload import Layer, Matrix, Rows, Workload
@@ -70,7 +70,6 @@ class Seconds(NamedTuple):
     gather: float
     smooth: float
     solve: float
-    tune: float
     exchange: float
     """Between ranks."""
     verdict: float
@@ -122,7 +121,22 @@ class Timing:
         working, reading = map(self.total, steps), (self._reading(self.work.layers[step.block]) for step in steps)
         if not self.schedule.calibrates:  # ranks take whole layers
             return copying + max(sum(working) / ranks, sum(reading) / -(-ranks // RANKS_PER_MACHINE))
-        return copying + self._towers() + sum(map(max, working, reading)) + self.scoring()
+        return copying + self._towers() + sum(map(max, working, reading)) + self.scoring() + self._distilling()
+
+    def _distilling(self) -> float:
+        """The source goes forward once. A step goes forward twice and back once, and decodes each block thrice."""
+        if not self.schedule.distils:
+            return 0
+        work, rates, ranks = self.work, self.rates, self.schedule.ranks.size
+        count, steps = distilling_steps(max(round(work.rows.count * ranks * (1 - 1 / HELD_OUT)), 1), ranks)
+        epochs, logits = steps / count, work.rows.tokens * work.vocabulary
+        total = (1 + 2 * epochs) * self._seconds(2 * logits * work.hidden / rates.half, LOGIT_BYTES * logits / 4)
+        for layer in work.layers:
+            rough, plain = (self._forward(layer, work.rows, rate) for rate in (rates.small, rates.half))
+            total += (
+                rough + 2 * epochs * (rough + plain) + 3 * steps * self._seconds(passed=DECODE_BYTES * layer.weights)
+            )
+        return total
 
     def _towers(self) -> float:
         tower, rates = self.work.tower, self.rates
@@ -135,13 +149,15 @@ class Timing:
     def _layer(self, layer: Layer, with_sinks: bool) -> Seconds:
         work, schedule, rates = self.work, self.schedule, self.rates
         streams = [work.rows, work.sink_rows] if with_sinks else [work.rows]
-        run = sum(self._forward(layer, rows, rates.fine if schedule.sequential else rates.small) for rows in streams)
+        run = sum(self._forward(layer, rows, rates.fine if schedule.exact else rates.small) for rows in streams)
         solved = [(matrix, scheme) for matrix in layer.matrices for scheme in matrix.schemes]
         gather = sum(self._gather(matrix, rows) for matrix in layer.matrices if matrix.schemes for rows in streams)
         shard, tokens = schedule.shard(work.layers.index(layer)), sum(rows.tokens for rows in streams)
         gather += (len(schedule.parts(shard, tokens, self.budget.statistics)) - 1) * run
-        if solved:  # the quantized stream runs before the residual linear is solved, and again after
-            run, gather = run + schedule.quantized_share * run, gather + schedule.quantized_share * (run + gather / 2)
+        if (
+            solved and schedule.sequential
+        ):  # the quantized stream runs before the residual linear is solved, and again after
+            run, gather = 2 * run, 1.5 * gather + run
         matrices = sum(matrix.copies for matrix in layer.matrices)
         decoding = self._seconds(passed=DECODE_BYTES * layer.weights, calls=self._calls.decode * matrices)
         judging = self._forward(layer, work.held, rates.half)
@@ -153,7 +169,6 @@ class Timing:
             smooth=self._shared([(m, self._smooth(m)) for m, scheme in solved if scheme.smoothing]),
             solve=self._shared([(m, self._solve(m, scheme)) for m, scheme in solved]),
             exchange=self.moved(layer) / LINK,
-            tune=14 * self._forward(layer, work.rows, rates.half) * schedule.tunes * bool(solved),
             verdict=judging + (schedule.judged_models - 1) * candidate if schedule.judged_models else 0,
         )
 

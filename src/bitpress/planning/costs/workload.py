@@ -63,8 +63,8 @@ class Tower(NamedTuple):
 class Rows:
     def __init__(self, lengths: Sequence[int], batching: Batching) -> None:
         self.tokens, self.longest, self.varied = sum(lengths), max(lengths, default=0), len(set(lengths)) > 8
-        self.pairs = sum(n * n // 2 for n in lengths)
-        """The pairs of a query and a key that attention scores."""
+        self.count, self.pairs = len(lengths), sum(n * n // 2 for n in lengths)
+        """The rows, and the pairs of a query and a key that attention scores."""
         self.masked = batching.masks and len(set(lengths)) > 1
         self._sizes = cache(lambda most: [len(own) * own[0] for own in batching.cut(lengths, most)])
 
