@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("out")
     parser.add_argument("--data", type=Path, required=True, help="JSONL rows of input_ids")
-    parser.add_argument("--group-size", type=int, required=True)
+    parser.add_argument("--group-size", type=int, help="of 4-bit weights")
     parser.add_argument("--method", choices=["gptq", "awq", "smoothquant"], default="gptq")
     parser.add_argument("--float32", action="store_true", help="which is slower, and more accurate")
     args = parser.parse_args()
