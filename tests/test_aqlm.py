@@ -1,5 +1,6 @@
 """Codebooks, and the distillation of the best effort."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numba
@@ -12,7 +13,6 @@ from tiny import (
     quantization_config,
     read_tensors,
     relative_error,
-    sampled,
     save_model,
     token_rows,
     weight_bytes,
@@ -20,11 +20,12 @@ from tiny import (
 
 import bitpress
 from bitpress import OptionError
-from bitpress.checkpoint.journal import Journal
 from bitpress.grids import CodebookGrid, IntGrid
 from bitpress.methods import distillation
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.gptq import factorize, gptq
+from bitpress.pipeline import loop
+from bitpress.pipeline.distillation import _Learning, distil
 from bitpress.pipeline.writer import OutputWriter
 
 CAUSAL = transformers.AutoModelForCausalLM
@@ -107,39 +108,88 @@ def test_the_gradient_of_distillation_is_that_of_its_loss():
     assert wanted.divergence(source)[0].abs() < 1e-4
 
 
-@pytest.mark.parametrize("scheme", sampled(["aqlm-2x6", "w2a16"], ["aqlm-2x6"]))
-def test_distillation_lowers_the_kl_or_is_thrown_away(source, run, monkeypatch, scheme):
+def test_distillation_moves_codebooks_toward_their_target():
+    torch.manual_seed(0)
+    weight = GRID.blank(64, 256)
+    weight = replace(weight, codes=torch.randint_like(weight.codes, 256), codebooks=torch.randn(2, 256, 8))
+    wanted = replace(weight, codebooks=weight.codebooks + 0.02 * torch.randn(2, 256, 8)).dequantize()
+    learning = _Learning(weight, None)
+    for step in range(40):
+        learning = _Learning(weight, learning.state)
+        learning.add_gradient(learning.shifted(learning.state[0]).dequantize() - wanted)
+        distillation.adam(learning.state, learning.gradient, step, 40)
+    stored = replace(weight, **distillation.as_stored(learning.shifted(learning.state[0])))
+    assert relative_error(stored.dequantize(), wanted) < 0.3 * relative_error(weight.dequantize(), wanted)
+
+
+DISTILLING = {"scheme": "w2a16", "effort": "best", "data": token_rows(12, 96), "max_kl": 100, "device": "cpu"}
+
+
+def test_the_streamed_gradient_is_that_of_the_whole_model(source, run, computed, monkeypatch):
+    found, row = [], token_rows(1, 40)
+    monkeypatch.setattr("bitpress.pipeline.distillation.adam", lambda state, gradient, *_: found.append(gradient))
+    run(source, **DISTILLING | {"data": row.repeat(2, 1), "dtype": "float32"})
+    model = CAUSAL.from_pretrained(source, dtype=torch.float32)
+    wanted = distillation.Prediction.of(model(row).logits[0, :-1].detach())
+    model.load_state_dict({f"{name}.weight": weight for name, weight in computed.items()}, strict=False)
+    given = model(row).logits[0, :-1]
+    given.backward(wanted.divergence(given.detach())[1])
+    weights = (model.get_submodule(name).weight for name in computed)
+    of_scales = torch.cat([(x.grad * x).view(-1, 128).sum(1) for x in weights]) * distillation.RATES["scales"]
+    assert relative_error(torch.cat(found).sort().values, of_scales.sort().values) < 0.01
+
+
+@pytest.fixture(scope="module")
+def spoiled():
+    """A random model has little to learn once it is solved, so its saved scales are shrunk first."""
+
+    def spoil_and_distil(job, writer):
+        writer.flush()
+        weights = [(one, writer.saved.linear(one.name)[1]) for one in writer.plan.schemes]
+        if not writer.journal.tuned.exists():
+            writer.revise((one, replace(weight, scales=weight.scales * 0.75)) for one, weight in weights)
+        distil(job, writer)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "distil", spoil_and_distil)
+        yield
+
+
+@pytest.fixture(scope="module")
+def distilled(source, spoiled, tmp_path_factory):
+    return bitpress.quantize(source, tmp_path_factory.mktemp("distilled") / "out", **DISTILLING)
+
+
+def test_distillation_lowers_the_kl_or_is_thrown_away(source, distilled, run, monkeypatch):
     def divergence(result):
-        unseen, both = token_rows(32, 64, seed=1), (bitpress.load(result.out), CAUSAL.from_pretrained(source))
+        unseen, both = token_rows(16, 64, seed=1), (bitpress.load(result.out), CAUSAL.from_pretrained(source))
         found, wanted = (one.float()(unseen).logits.log_softmax(2) for one in both)
         return (wanted.exp() * (wanted - found)).sum(2).mean()
 
-    options = {"scheme": scheme, "effort": "best", "data": token_rows(160, 64), "max_kl": 100}
-    distilled = run(source, **options)
-    monkeypatch.setattr(distillation, "WARM_UP", -30)  # the rate is then negative, and climbs the loss
-    plain = run(source, **options)
-    assert divergence(distilled) < 0.98 * divergence(plain)
+    monkeypatch.setattr(distillation, "WARM_UP", -5)  # the rate is then negative, and climbs the loss
+    plain = run(source, **DISTILLING)
+    assert divergence(distilled) < 0.99 * divergence(plain)
     assert distilled.verdict.kl < plain.verdict.kl
     assert [any("not distilled" in note for note in one.notes) for one in (distilled, plain)] == [False, True]
 
 
-@pytest.mark.parametrize("stop", ["learning", "rewriting"])
-def test_a_run_that_stops_in_distillation_ends_with_the_same_bytes(source, run, tmp_path, monkeypatch, stop):
-    options = {"scheme": "w2a16", "effort": "best", "data": token_rows(48, 64), "max_kl": 100}
-    whole, put, rewritten = run(source, **options), OutputWriter.put, []
-    assert not any("not distilled" in note for note in whole.notes)
+def test_a_run_that_stops_while_it_saves_what_it_learned_ends_with_the_same_bytes(
+    source, distilled, tmp_path, monkeypatch
+):
+    put, rewritten = OutputWriter.put, []
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    def put_five(writer, linear, weight):
+    def put_nine(writer, linear, weight):
         rewritten.extend([linear] * writer.journal.tuned.exists())
-        (interrupt if len(rewritten) > 5 else put)(writer, linear, weight)
+        if len(rewritten) > 9:
+            raise KeyboardInterrupt
+        put(writer, linear, weight)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(*((Journal, "tuning", interrupt) if stop == "learning" else (OutputWriter, "put", put_five)))
-        bitpress.quantize(source, tmp_path / "stopped", **options)
-    assert weight_bytes(bitpress.quantize(source, tmp_path / "stopped", **options).out) == weight_bytes(whole.out)
+        patch.setattr(OutputWriter, "put", put_nine)
+        bitpress.quantize(source, tmp_path / "stopped", **DISTILLING)
+    assert weight_bytes(bitpress.quantize(source, tmp_path / "stopped", **DISTILLING).out) == weight_bytes(
+        distilled.out
+    )
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,8 @@ def test_a_failed_backward_pass_is_reported(llama, run, monkeypatch):
         raise RuntimeError("no derivative")
 
     monkeypatch.setattr(torch.autograd, "grad", fail)
-    assert sum("no derivative" in note for note in run(llama, effort="best").notes) == 1
+    notes = run(llama, scheme="w2a16", effort="best", max_kl=100).notes
+    assert ["not distilled" in note for note in notes if "no derivative" in note] == [False, True]
 
 
 def test_backward_passes_are_deterministic_on_a_gpu(llama, run, monkeypatch):
@@ -131,7 +132,7 @@ def test_backward_passes_are_deterministic_on_a_gpu(llama, run, monkeypatch):
         real = getattr(torch.autograd, name)
         spy = lambda *a, real=real, **k: modes.append(torch.are_deterministic_algorithms_enabled()) or real(*a, **k)  # noqa: E731
         monkeypatch.setattr(torch.autograd, name, spy)
-    run(llama, scheme="w2a16", effort="best", data=token_rows(8, 256), only="*layers.0.*", no_eval=True)
+    run(llama, scheme="w2a16", effort="best", data=token_rows(2, 256), only="*layers.0.*", no_eval=True)
     assert len(modes) > 1
     assert all(modes)
     assert not torch.are_deterministic_algorithms_enabled()

@@ -34,7 +34,7 @@ JOBS = {
     "experts that cannot be divided": ("llama4_text", {"scheme": "w8a8", "per_expert_smoothing": True}),
     "frames and a cache": ("llama", {"scheme": "nvfp4", "kv_cache": "fp8"}),
     "best": ("qwen3_moe", {"effort": "best"}),
-    "codebooks, tuned": ("llama", {"scheme": "aqlm-2x6", "effort": "best", "tolerance": 0.2}),
+    "codebooks, distilled": ("llama", {"scheme": "aqlm-2x6", "effort": "best", "tolerance": 0.2}),
     "a target": ("qwen3_moe", {"format": "mlx", "target_bits": 8.5}),
     "no data": ("granitemoe", {"scheme": "nf4", "data": None}),
 }

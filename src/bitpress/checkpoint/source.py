@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -87,8 +87,13 @@ class Stored:
     def download(self, report: Callable[[float], None] = lambda _: None) -> None:
         self.location.fetch(set(self._file_of.values()), report)
 
-    def same(self, first: str, second: str) -> bool:
-        """Whether two tensors are equal. Where the headers are all that we may read, they are taken to be."""
+    @cached_property
+    def same(self) -> Callable[[str, str], bool]:
+        """Whether two tensors are equal. That reads both, and planning asks many times."""
+        return cache(self._same)
+
+    def _same(self, first: str, second: str) -> bool:
+        """Where the headers are all that we may read, they are taken to be."""
         if not self.location.downloads:
             return True
         rows = self.specs[first].shape[0]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..checkpoint.journal import DISTILLED
 from ..checkpoint.source import read_ahead
+from ..errors import BitpressError
 from ..evaluation.decoded import Decoded
 from ..grids import Quantized
 from ..kernels import kernels_for
@@ -53,8 +54,10 @@ def distil(job: Job, writer: OutputWriter) -> None:
         job.ranks.barrier()  # every rank's blocks are on disk
         try:
             reason = _learn(job, writer)
-        except (NoGradients, Unscorable) as error:  # the output is whole without it
-            reason = str(error)
+        except (NoGradients, Unscorable) as error:
+            if job.ranks.size > 1:  # a rank without rows would not know, and would wait for the others
+                raise BitpressError(f"{error} So it cannot be distilled. Run again with --workers 1.") from error
+            reason = str(error)  # the output is whole without it
         if reason:
             writer.record.warnings.append(warning := f"The output was not distilled. {reason}")
             job.progress.warn(warning)
@@ -97,7 +100,7 @@ def _learn(job: Job, writer: OutputWriter) -> str | None:
         for step, place in enumerate(order):
             student.learn(lessons[place], step, steps)
         after = student.loss(test)
-        outcome = f"Distillation took the KL on {len(held)} held-out rows from {before:.3g} to {after:.3g}."
+        outcome = f"On held-out rows, distillation took the KL from {before:.3g} to {after:.3g}."
         if not after < before:
             return outcome
         job.progress.note(outcome)

@@ -14,7 +14,8 @@ from ...kernels import kernels_for
 from ...methods.observers import InputObserver, Needs
 from ...model.forward import Forward, StopBlock, hidden_states
 from ...model.interception import MatmulInterceptor
-from ...model.linears import Linear
+from ...model.linears import Linear, Slot
+from ...model.rounding import Rounding
 from ...planning.schedule import Schedule
 from ..collect import as_rows, require_finite, sequences_in
 from .correction import Correction
@@ -31,6 +32,12 @@ class QuantizedBlock:
     def __init__(self, schedule: Schedule, shard: BlockShard, pairs: Mapping[Forward, Forward]) -> None:
         self._schedule, self._shard, self._lazy, self._pairs = schedule, shard, shard.lazy, pairs
         self._rounded: dict[str, Tensor] = {}
+        self._inputs: dict[Slot, Rounding] = {}
+
+    def round_input(self, linear: Linear, scale: Tensor | None, factor: Tensor | None) -> None:
+        """From now on, as its engine would. The engine's input is this model's, divided by the smoothing `factor`."""
+        if grid := self._schedule.plans[0].schemes[linear].activations:
+            self._inputs[linear.slot] = Rounding(grid, scale, None if factor is None else 1 / factor)
 
     def adopt(self, linear: Linear, weight: Tensor) -> None:
         if not linear.rearranged:
@@ -92,7 +99,9 @@ class QuantizedBlock:
     def _interceptor(self, linear: Linear, tell: Callable[[Tensor], None]) -> MatmulInterceptor:
         def observe(parameter: str, x: Tensor, _: object) -> None:
             if parameter == linear.parameter:
-                tell(as_rows(x, self._lazy.in_bf16).clone())
+                tell(as_rows(self._inputs.get(linear.slot, Tensor.clone)(x), self._lazy.in_bf16))
 
         linears, integers = self._schedule.linears(self._shard.index), self._schedule.integers
-        return MatmulInterceptor(self._lazy.model, linears, observe, self._rounded, self._lazy.in_bf16, integers)
+        return MatmulInterceptor(
+            self._lazy.model, linears, observe, self._rounded, self._lazy.in_bf16, integers, self._inputs
+        )

@@ -69,6 +69,7 @@ class QuantizedStream:
             record_inputs(job, writer, smoothing, inputs)
             for linear, weight in solver.solve(inputs, couplings, last=True):
                 block.adopt(linear, smoothing.undo(linear, weight.dequantize()))
+                block.round_input(linear, weight.input_scale, smoothing.factor(linear))
                 writer.put_all([(linear, weight)], shard.writes)
             job.progress.step("gathering")
 
@@ -83,6 +84,7 @@ class QuantizedStream:
             held_back += [shared for shared in inputs if residual in shared.linears]
             solve([shared for shared in inputs if shared not in held_back])
         if residual and gains is not None:
+            block.round_input(residual, None, smoothing.factor(residual))
             _correct(held_back[0], block.output_error(residual, gains, outputs, job.reporter(running - of_source)))
             solve(held_back)
 
