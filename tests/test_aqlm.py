@@ -25,7 +25,7 @@ from bitpress.methods import distillation
 from bitpress.methods.aqlm import Search, aqlm
 from bitpress.methods.gptq import factorize, gptq
 from bitpress.pipeline import loop
-from bitpress.pipeline.distillation import _Learning, distil
+from bitpress.pipeline.distillation import distil
 from bitpress.pipeline.writer import OutputWriter
 
 CAUSAL = transformers.AutoModelForCausalLM
@@ -113,12 +113,13 @@ def test_distillation_moves_codebooks_toward_their_target():
     weight = GRID.blank(64, 256)
     weight = replace(weight, codes=torch.randint_like(weight.codes, 256), codebooks=torch.randn(2, 256, 8))
     wanted = replace(weight, codebooks=weight.codebooks + 0.02 * torch.randn(2, 256, 8)).dequantize()
-    learning = _Learning(weight, None)
+    learning = distillation.Learning(weight, None)
     for step in range(40):
-        learning = _Learning(weight, learning.state)
-        learning.add_gradient(learning.shifted(learning.state[0]).dequantize() - wanted)
-        distillation.adam(learning.state, learning.gradient, step, 40)
-    stored = replace(weight, **distillation.as_stored(learning.shifted(learning.state[0])))
+        matrix = learning.weight.dequantize()
+        learning.add_gradient(matrix, matrix - wanted)
+        learning.step(step, 40)
+        learning = distillation.Learning(weight, learning.state)
+    stored = replace(weight, **learning.stored())
     assert relative_error(stored.dequantize(), wanted) < 0.3 * relative_error(weight.dequantize(), wanted)
 
 
@@ -127,7 +128,7 @@ DISTILLING = {"scheme": "w2a16", "effort": "best", "data": token_rows(12, 96), "
 
 def test_the_streamed_gradient_is_that_of_the_whole_model(source, run, computed, monkeypatch):
     found, row = [], token_rows(1, 40)
-    monkeypatch.setattr("bitpress.pipeline.distillation.adam", lambda state, gradient, *_: found.append(gradient))
+    monkeypatch.setattr(distillation.Learning, "step", lambda self, *_: found.append(self.gradient))
     run(source, **DISTILLING | {"data": row.repeat(2, 1), "dtype": "float32"})
     model = CAUSAL.from_pretrained(source, dtype=torch.float32)
     wanted = distillation.Prediction.of(model(row).logits[0, :-1].detach())
@@ -166,7 +167,7 @@ def test_distillation_lowers_the_kl_or_is_thrown_away(source, distilled, run, mo
         found, wanted = (one.float()(unseen).logits.log_softmax(2) for one in both)
         return (wanted.exp() * (wanted - found)).sum(2).mean()
 
-    monkeypatch.setattr(distillation, "WARM_UP", -5)  # the rate is then negative, and climbs the loss
+    monkeypatch.setattr(distillation, "WARM_UP", -3)  # the rate is then negative, and climbs the loss
     plain = run(source, **DISTILLING)
     assert divergence(distilled) < 0.99 * divergence(plain)
     assert distilled.verdict.kl < plain.verdict.kl

@@ -16,17 +16,18 @@ from bitpress.grids import Fp8Grid, Fp8ScaledIntGrid, Mxfp4Grid, Nf4Grid, Nvfp4G
 from bitpress.grids.floating import to_e4m3
 from bitpress.kernels import reference
 from bitpress.methods import gptq, rtn
+from bitpress.methods.distillation import Learning
 from bitpress.methods.observers import Statistics
 from bitpress.model import gradients
-from bitpress.pipeline import coupling, distillation
+from bitpress.pipeline import coupling
 from bitpress.runtime import devices
 
 CUDA = torch.device("cuda", 0)
 
 
 def test_distillation_does_not_depend_on_the_batch_size(own_llama, run, squeeze, monkeypatch):
-    rates, adam = set(), distillation.adam
-    monkeypatch.setattr(distillation, "adam", lambda *given: rates.add(given[2:]) or adam(*given))
+    rates = set()
+    monkeypatch.setattr(Learning, "step", lambda _, *place: rates.add(place))
     options = {"scheme": "w2a16", "effort": "best", "only": "*layers.0.*", "max_kl": 100}
     squeeze(batch_tokens=32768)
     run(own_llama, data=token_rows(7, 64), **options)
