@@ -150,17 +150,11 @@ def surprise(seeded: torch.Generator, logits: Tensor) -> Tensor:
     return chances.scatter_(1, labels, chances.gather(1, labels) - 1).to(logits.dtype)
 
 
-@contextmanager
-def differentiating(device: torch.device) -> Iterator[None]:
+def _gradients(outputs: Any, inputs: Sequence[Tensor], at_outputs: Any) -> tuple[Tensor, ...]:
     try:
-        with deterministic(device):
-            yield
+        with deterministic(inputs[0].device):
+            return torch.autograd.grad(outputs, inputs, at_outputs, materialize_grads=True)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # some models' code is written for inference alone
         raise NoGradients(gist(error)) from error
-
-
-def _gradients(outputs: Any, inputs: Sequence[Tensor], at_outputs: Any) -> tuple[Tensor, ...]:
-    with differentiating(inputs[0].device):
-        return torch.autograd.grad(outputs, inputs, at_outputs, materialize_grads=True)

@@ -85,14 +85,13 @@ def _learn(job: Job, writer: OutputWriter) -> str | None:
     if len(rows) < 2:
         return "That takes two rows of calibration data or more."
     held, training = rows[::HELD_OUT], [row for place, row in enumerate(rows) if place % HELD_OUT]
-    count, steps = distilling_steps(len(training), job.ranks.size)
-    groups = [job.ranks.rows(held), *(job.ranks.rows(training[place::count]) for place in range(count))]
+    steps = distilling_steps(len(training), job.ranks.size)
+    groups = [job.ranks.rows(held), *(job.ranks.rows(training[place::steps]) for place in range(steps))]
     test, *lessons = (_Lesson(job.lazy.in_batches(x, job.budget.batch_tokens // BACKWARD_SHARE), []) for x in groups)
     # The rows may come source by source, and the last steps should not all be of one.
-    seeded = torch.Generator().manual_seed(0)
-    order = torch.cat([torch.randperm(count, generator=seeded) for _ in range(steps // count)]).tolist()
-    forward = 3 * test.tokens + sum(lesson.tokens for lesson in lessons)
-    job.progress.phase("Distilling", FORWARD_WORK * forward + STEP_WORK * sum(lessons[n].tokens for n in order))
+    order = torch.randperm(steps, generator=torch.Generator().manual_seed(0)).tolist()
+    tokens = sum(lesson.tokens for lesson in lessons)
+    job.progress.phase("Distilling", FORWARD_WORK * (3 * test.tokens + tokens) + STEP_WORK * tokens)
 
     with ActivationOffload(0, 0) as disk:
         keep = disk.reserve(1).keep

@@ -18,7 +18,8 @@ from ..model.lazy import LazyModel
 from ..model.linears import Linear, Slot
 from .plan import Plan
 
-HELD_OUT, MOST_STEPS, EPOCHS = 16, 64, 1  # distillation tests itself on one row in so many; its steps in an epoch
+HELD_OUT = 16  # distillation tests itself on one row in so many
+MOST_STEPS = 64
 HEADS_AT_ONCE = 2**28  # weights, in the heads of outputs that are judged in one pass
 
 Part = dict[Slot, list[Linear]]
@@ -147,10 +148,9 @@ def schedule(
     return found
 
 
-def distilling_steps(rows: int, ranks: int) -> tuple[int, int]:
-    """The steps of one epoch, and of all. More rows make a step larger, as each has to read the whole model twice."""
-    count = min(-(-rows // ranks), MOST_STEPS)
-    return count, count * EPOCHS
+def distilling_steps(rows: int, ranks: int) -> int:
+    """Each row is in one step. More rows make a step larger, as each has to read the whole model twice."""
+    return min(-(-rows // ranks), MOST_STEPS)
 
 
 def _expert(linear: Linear) -> int:

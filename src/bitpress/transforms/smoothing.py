@@ -170,7 +170,6 @@ class Smoothing:
     def _choose(self, site: Site, inputs: Sequence[Sequence[SharedInput]], amax: Tensor, sizes: Tensor) -> Tensor:
         """Each of `inputs` is a batch, and makes one reader."""
         scheme = self._plan.schemes[inputs[0][0].linears[0]]
-        # The best effort has not yet summed the text into the Hessians that it corrects.
         weighs = scheme.smoothing == "awq" and inputs[0][0].observer.needs.hessian
         readers = [
             Reader(
@@ -178,6 +177,7 @@ class Smoothing:
                 observed(each, lambda x: x.amax),
                 observed(each, lambda x: x.sample),
                 moved(torch.tensor([one.sampled for one in each]), amax.device),
+                # The best effort has not yet summed the text into the Hessians that it corrects.
                 statistics_of(each, keep=True).hessian if weighs and each[0].tokens >= each[0].sampled else None,
             )
             for each in inputs

@@ -124,18 +124,16 @@ class Timing:
         return copying + self._towers() + sum(map(max, working, reading)) + self.scoring() + self._distilling()
 
     def _distilling(self) -> float:
-        """The source goes forward once. A step goes forward twice and back once, and decodes each block thrice."""
+        """The source runs once. A step goes forward twice and back once, and passes over the decoded weights thrice."""
         if not self.schedule.distils:
             return 0
         work, rates, ranks = self.work, self.rates, self.schedule.ranks.size
-        count, steps = distilling_steps(max(round(work.rows.count * ranks * (1 - 1 / HELD_OUT)), 1), ranks)
-        epochs, logits = steps / count, work.rows.tokens * work.vocabulary
-        total = (1 + 2 * epochs) * self._seconds(2 * logits * work.hidden / rates.half, LOGIT_BYTES * logits / 4)
+        steps = distilling_steps(max(round(work.rows.count * ranks * (1 - 1 / HELD_OUT)), 1), ranks)
+        logits = work.rows.tokens * work.vocabulary
+        total = 3 * self._seconds(2 * logits * work.hidden / rates.half, LOGIT_BYTES * logits / 4)
         for layer in work.layers:
             rough, plain = (self._forward(layer, work.rows, rate) for rate in (rates.small, rates.half))
-            total += (
-                rough + 2 * epochs * (rough + plain) + 3 * steps * self._seconds(passed=DECODE_BYTES * layer.weights)
-            )
+            total += rough + 2 * (rough + plain) + 3 * steps * self._seconds(passed=DECODE_BYTES * layer.weights)
         return total
 
     def _towers(self) -> float:
@@ -154,9 +152,8 @@ class Timing:
         gather = sum(self._gather(matrix, rows) for matrix in layer.matrices if matrix.schemes for rows in streams)
         shard, tokens = schedule.shard(work.layers.index(layer)), sum(rows.tokens for rows in streams)
         gather += (len(schedule.parts(shard, tokens, self.budget.statistics)) - 1) * run
-        if (
-            solved and schedule.sequential
-        ):  # the quantized stream runs before the residual linear is solved, and again after
+        # The quantized stream runs before the residual linear is solved, and again after.
+        if solved and schedule.sequential:
             run, gather = 2 * run, 1.5 * gather + run
         matrices = sum(matrix.copies for matrix in layer.matrices)
         decoding = self._seconds(passed=DECODE_BYTES * layer.weights, calls=self._calls.decode * matrices)
